@@ -1,0 +1,34 @@
+"""Asking torch what a device is."""
+
+import platform
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from narrowcast.errors import InputError, suggestion
+from narrowcast.hardware import Device
+
+
+def find_device(name: str = "auto") -> Device:
+    """The device that a user named. `auto` is the first GPU, or else the CPU."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
+    if name not in ("cpu", *gpus):
+        hint = "" if name.startswith("cuda:") else suggestion(name, ["cpu", "cuda"])
+        raise InputError(f"PyTorch sees no device {name!r} here.{hint} Choose from: {', '.join(['auto', 'cpu', *gpus])}.")
+    return describe(torch.device(name))
+
+
+@cache
+def describe(device: torch.device) -> Device:
+    triton = find_spec("triton") is not None
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        capability = None if torch.version.hip else (gpu.major, gpu.minor)
+        return Device(str(device), gpu.name, gpu.major >= 8, capability, triton, gpu.total_memory)
+    if device.type == "cpu":
+        bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+        model = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+        return Device("cpu", model, bf16, triton=triton)
+    return Device(str(device), device.type, bf16=False)

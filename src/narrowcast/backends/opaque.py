@@ -1,0 +1,30 @@
+"""Functions that `torch.compile` calls as they are."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def opaque(
+    name: str, mutates: tuple[str, ...] = (), shapes: Callable[..., Any] | None = None
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Make a function one node of a compiled graph, and leave it a plain call in eager mode.
+
+    The dispatcher's cost for a custom operator is about that of a kernel launch, so eager mode goes around it.
+    `shapes` stands in on tensors without data, if the function itself cannot run on them.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        torch.library.custom_op(f"narrowcast::{name}", function, mutates_args=mutates).register_fake(shapes or function)
+        operator = getattr(torch.ops.narrowcast, name).default
+
+        def call(*args: P.args, **kwargs: P.kwargs) -> R:
+            return operator(*args, **kwargs) if torch.compiler.is_compiling() else function(*args, **kwargs)
+
+        return call
+
+    return decorate

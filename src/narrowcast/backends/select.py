@@ -1,0 +1,42 @@
+"""From a backend's name to the object that runs it. No native kernel is handed out before its self-check."""
+
+import torch
+
+from narrowcast.backends.emulated import Emulated, Stock
+from narrowcast.backends.interface import Backend
+from narrowcast.backends.selfcheck import check_attention, check_experts, check_linear
+from narrowcast.hardware import Device
+from narrowcast.recipes import AttentionKind, Recipe
+
+
+def linear_backend(name: str, recipe: Recipe, device: Device, experts: bool = False) -> Backend:
+    narrow_kernels = name == "native" and recipe.narrow
+    backend = _backend(name, narrow_kernels, device)
+    if experts and _has_kernels(device):
+        check_experts(backend, recipe, torch.device(device.name))
+    elif narrow_kernels:
+        check_linear(backend, recipe, torch.device(device.name))
+    return backend
+
+
+def attention_backend(name: str, kind: AttentionKind, head_dim: int, device: Device) -> Backend:
+    own_kernel = name == "native" and kind.capabilities is not None
+    backend = _backend(name, own_kernel, device)
+    if own_kernel:
+        check_attention(backend, head_dim, torch.device(device.name))
+    return backend
+
+
+def _has_kernels(device: Device) -> bool:
+    return device.triton and device.bf16 and device.capability is not None
+
+
+def _backend(name: str, narrow_kernels: bool, device: Device) -> Backend:
+    if not _has_kernels(device):
+        return Stock(device.bf16) if name == "native" else Emulated(device.bf16)
+
+    from narrowcast.backends.cuda import backend as cuda  # imports Triton, which a CPU install lacks
+
+    if narrow_kernels:
+        return cuda.Cuda(bf16=True)
+    return cuda.CudaStock(bf16=True) if name == "native" else cuda.CudaEmulated(bf16=True)

@@ -1,0 +1,99 @@
+"""Before its first use, each native path is compared with the emulated backend on a small input.
+
+A path that claims support and gives zeros, or the wrong layout, stops the run here. Results are remembered for the
+process, and the inputs come from a generator of their own, so a run's random stream is untouched.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from narrowcast.backends.emulated import Emulated
+from narrowcast.backends.interface import Backend
+from narrowcast.errors import CheckError
+from narrowcast.quant.quantized import Quantized
+from narrowcast.quant.scaling import Delayed
+from narrowcast.recipes import Operand, Recipe
+
+TOLERANCE = 0.01
+"""Relative, in the norm: above BF16's rounding (0.002), and below what a skipped FP8 cast would change (0.03)."""
+
+Results = dict[str, Tensor]
+
+
+@cache
+def check_linear(backend: Backend, recipe: Recipe, device: torch.device) -> float:
+    """The worst relative error among a linear layer's three matmuls and its amaxes."""
+    inputs = _random((200, 136), (72, 136), (200, 72))
+    return _compare(f"{recipe.name} linear", partial(_matmuls, recipe, None), inputs, backend, device)
+
+
+@cache
+def check_experts(backend: Backend, recipe: Recipe, device: torch.device) -> float:
+    """The same for a stack of experts, one of which has no tokens."""
+    ends = list(accumulate(tiles * backend.row_alignment for tiles in (2, 0, 1)))
+    inputs = _random((ends[-1], 80), (3, 48, 80), (ends[-1], 48))
+    return _compare(f"{recipe.name} experts", partial(_matmuls, recipe, ends), inputs, backend, device)
+
+
+@cache
+def check_attention(backend: Backend, head_dim: int, device: torch.device) -> float:
+    """The worst relative error among packed-FP4 attention's output and its three gradients."""
+    inputs = _random(*((1, 160, heads, head_dim) for heads in (2, 1, 1, 2)))
+    return _compare(f"packed_fp4 attention at head_dim {head_dim}", _attention, inputs, backend, device)
+
+
+def _random(*shapes: tuple[int, ...]) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu") for shape in shapes]
+
+
+def _compare(path: str, run: Callable[..., Results], inputs: list[Tensor], backend: Backend, device: torch.device) -> float:
+    if device.type == "meta":
+        return 0.0
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        expected = run(Emulated(bf16=False), *(x.float() for x in inputs))
+        found = run(backend, *(x.to(device, copy=True) for x in inputs))
+    errors = {name: float((found[name].cpu() - value).norm() / value.norm()) for name, value in expected.items()}
+    for name, error in errors.items():
+        if not error <= TOLERANCE:
+            raise CheckError(
+                f"The self-check of {path} failed on {device}: its {name} is off by {error:.1%} of the emulated "
+                f"backend's, and {TOLERANCE:.0%} is allowed. Use backend emulated, and run `narrowcast doctor`."
+            )
+    return max(errors.values())
+
+
+def _matmuls(recipe: Recipe, ends: list[int] | None, backend: Backend, x: Tensor, weight: Tensor, grad: Tensor) -> Results:
+    results: Results = {}
+
+    def both_ways(name: str, tensor: Tensor, operand: Operand, frozen_scale: float) -> list[Quantized]:
+        delayed = None
+        if operand.rows.scaling == "delayed":
+            pending = tensor.new_zeros(tensor.shape[:-2].numel(), dtype=torch.float32)
+            delayed, results[f"{name} amax"] = Delayed(pending + frozen_scale, pending), pending
+        return [way for way in backend.quantize(tensor, operand.rows, delayed, True, True) if way is not None]
+
+    def multiply(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool) -> Tensor:
+        if ends is None:
+            return backend.matmul(a, b, dtype, None, fast)
+        return backend.grouped_matmul(a, b, x.new_tensor(ends, dtype=torch.int32), dtype, fast)
+
+    x_rows, x_columns = both_ways("input", x, recipe.input, frozen_scale=0.005)  # small enough to saturate
+    w_rows, w_columns = both_ways("weight", weight.float(), recipe.weight, frozen_scale=0.0)  # no history
+    g_rows, g_columns = both_ways("gradient", grad, recipe.grad, frozen_scale=0.001)
+    return results | {
+        "output": multiply(x_rows, w_rows, x.dtype, fast=True),
+        "input gradient": multiply(g_rows, w_columns, x.dtype, fast=False),
+        "weight gradient": multiply(g_columns, x_columns, torch.float32, fast=False),
+    }
+
+
+def _attention(backend: Backend, q: Tensor, k: Tensor, v: Tensor, grad: Tensor) -> Results:
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    out = backend.packed_attention(*leaves)
+    grads = torch.autograd.grad(out, leaves, grad)
+    return {"output": out.detach()} | {f"{name} gradient": value for name, value in zip("QKV", grads, strict=True)}

@@ -1,0 +1,29 @@
+"""The errors that a user can cause, and the wording of "no such name"."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+
+class NarrowcastError(Exception):
+    """The base of every error that narrowcast raises on purpose."""
+
+
+class InputError(NarrowcastError, ValueError):
+    """A request that cannot be met as given. The command exits with status 2."""
+
+
+class CheckError(NarrowcastError, RuntimeError):
+    """A run or a check failed. The command exits with status 1."""
+
+
+def suggestion(name: object, choices: Collection[str]) -> str:
+    """` Did you mean ...?` for the choice nearest to `name`, or nothing if none is near."""
+    nearest = get_close_matches(str(name).lower(), choices, n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def one_of(kind: str, name: object, choices: Collection[str]) -> str:
+    """Return `name` if it is among `choices`, and refuse it with the nearest one if not."""
+    if isinstance(name, str) and name in choices:
+        return name
+    raise InputError(f"Unknown {kind} {name!r}.{suggestion(name, choices)} Choose from: {', '.join(choices)}.")

@@ -1,0 +1,25 @@
+"""Causal attention, of the kind and on the backend that the contract chose."""
+
+from torch import Tensor, nn
+
+from narrowcast.backends.fused_attention import fused_attention
+from narrowcast.backends.select import attention_backend
+from narrowcast.hardware import Device
+from narrowcast.nn.tally import Tally
+from narrowcast.recipes import attention_named
+
+
+class CausalAttention(nn.Module):
+    def __init__(self, kind: str, backend: str, head_dim: int, device: Device) -> None:
+        super().__init__()
+        self.kind = kind
+        self.backend = attention_backend(backend, attention_named(kind), head_dim, device)
+        self.tally = Tally()
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """All are [batch, sequence, heads, head_dim]; `k` and `v` may have fewer heads."""
+        if self.kind == "packed_fp4":
+            self.tally.add(f"{self.backend.name} packed_fp4")
+            return self.backend.packed_attention(q, k, v)
+        self.tally.add("native flash")
+        return fused_attention(q, k, v)

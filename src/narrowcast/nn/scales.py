@@ -1,0 +1,83 @@
+"""The state of delayed scaling.
+
+Within a step the scales are frozen, and passes only merge amaxes by max, so repeating a pass changes nothing.
+`Histories.commit` is the one state transition.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from narrowcast.errors import InputError
+from narrowcast.formats import Format
+from narrowcast.quant.scaling import Delayed, scale_for
+
+HISTORY_LENGTH = 1024
+
+
+class Scaler:
+    """One operand's scale and pending amax, for each of its `matrices` (a stack of experts has several)."""
+
+    def __init__(self, element: Format, matrices: int, device: torch.device) -> None:
+        self.element = element
+        self.frozen = torch.zeros(matrices, dtype=torch.float32, device=device)
+        self.pending = torch.zeros_like(self.frozen)
+
+    def view(self, learning: bool) -> Delayed:
+        return Delayed(self.frozen, self.pending if learning else None)
+
+    def move(self, device: torch.device) -> None:
+        self.frozen, self.pending = _moved(self.frozen, device), _moved(self.pending, device)
+
+
+class Histories:
+    """Every scaler's recent amaxes, newest first, as rows of one table: a commit costs the same at any depth."""
+
+    def __init__(self, scalers: Mapping[str, Scaler]) -> None:
+        self._scalers = dict(scalers)
+        self._sizes = [len(scaler.frozen) for scaler in scalers.values()]
+        largest = [scaler.element.max for scaler in scalers.values() for _ in range(len(scaler.frozen))]
+        self._largest = torch.tensor(largest, dtype=torch.float32, device="cpu")
+        self._table = self._largest.new_zeros(len(largest), HISTORY_LENGTH)
+
+    def commit(self, accept: Tensor | None = None) -> None:
+        """Advance the histories by the pending amaxes, unless `accept` (a bool on the device) is false."""
+        if not self._scalers:
+            return
+        device = next(iter(self._scalers.values())).pending.device
+        self._table, self._largest = self._table.to(device), self._largest.to(device)
+        amaxes = torch.cat([scaler.pending.to(device) for scaler in self._scalers.values()])
+        # One NaN or Inf makes everything that the step saw suspect.
+        sound = amaxes.isfinite().all() if accept is None else amaxes.isfinite().all() & accept
+        advanced = torch.cat([amaxes[:, None], self._table[:, :-1]], dim=1)
+        self._table = torch.where((sound & (amaxes > 0))[:, None], advanced, self._table)
+        self._begin_step()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: rows.clone() for name, rows in zip(self._scalers, self._table.split(self._sizes), strict=False)}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        if differing := sorted(set(state) ^ set(self._scalers)):
+            where = "the model" if differing[0] in state else "the state"
+            raise InputError(
+                f"This scale state is for other sites or recipes: {differing[0]!r} is not in {where}. "
+                "Convert with the recipe and rules that it was saved under."
+            )
+        for name, size in zip(self._scalers, self._sizes, strict=True):
+            rows = state[name]
+            if not isinstance(rows, Tensor) or rows.shape != (size, HISTORY_LENGTH) or not rows.isfinite().all():
+                raise InputError(f"The history {name!r} should be a finite tensor of shape {size}×{HISTORY_LENGTH}.")
+        if self._scalers:
+            self._table = torch.cat([state[name].to(self._table) for name in self._scalers])
+            self._begin_step()
+
+    def _begin_step(self) -> None:
+        peaks = self._table.amax(dim=1)
+        scales = torch.where(peaks > 0, scale_for(peaks, self._largest), 0.0)
+        torch._foreach_copy_([scaler.frozen for scaler in self._scalers.values()], scales.split(self._sizes))
+        torch._foreach_zero_([scaler.pending for scaler in self._scalers.values()])
+
+
+def _moved(x: Tensor, device: torch.device) -> Tensor:
+    return torch.zeros_like(x, device=device) if x.is_meta else x.to(device)

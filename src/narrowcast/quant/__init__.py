@@ -1,0 +1,1 @@
+"""Rounding, scaling and quantized tensors: the arithmetic that every backend must reproduce."""

@@ -1,0 +1,37 @@
+"""From a tensor to its amax, and from an amax to a scale."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from narrowcast.formats import FP32
+
+MIN_SCALE = FP32.min_normal
+"""The only floor anywhere: it keeps a scale's reciprocal finite, and leaves 1e-30 as accurate as 1.0."""
+
+
+def amax_of(x: Tensor) -> Tensor:
+    """The largest magnitude of a matrix, as [1, 1], or of each in a stack, as [experts, 1, 1]. NaN is kept."""
+    shape = (*x.shape[:-2], 1, 1)
+    if x.numel() == 0:
+        return x.new_zeros(shape, dtype=torch.float32)
+    low, high = torch.aminmax(x) if x.ndim == 2 else (x.amin((-2, -1)), x.amax((-2, -1)))
+    return torch.maximum(low.abs(), high.abs()).float().view(shape)
+
+
+def scale_for(amax: Tensor, largest: float | Tensor) -> Tensor:
+    """The scale that maps `amax` to a format's `largest` element."""
+    # On a GPU, torch divides by a Python number by multiplying with its reciprocal, which rounds differently.
+    divisor = largest if isinstance(largest, Tensor) else torch.full_like(amax, largest)
+    return (amax / divisor).clamp_min_(MIN_SCALE)
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """What a cast sees of an operand's history. Both tensors hold one FP32 value for each matrix."""
+
+    frozen: Tensor
+    """This step's scale; 0 while there is no history, and then the tensor gives its own."""
+    pending: Tensor | None
+    """Where to merge the amax, by max; None in evaluation."""

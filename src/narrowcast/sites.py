@@ -1,0 +1,66 @@
+"""Sites, the rules that give each a recipe, and their table."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from narrowcast.errors import suggestion
+from narrowcast.hardware import Device, choose_backend
+from narrowcast.recipes import recipe_named
+from narrowcast.tables import table
+
+HEAD_REASON = "the output head stays in high precision unless a rule names it"
+ROUTER_REASON = "a router stays in high precision unless a rule names it"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One matmul weight. `reason` says why its recipe or backend is not simply the one requested."""
+
+    name: str
+    recipe: str
+    backend: str
+    reason: str
+    parameters: int
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A recipe for a site, before the device has had its say."""
+
+    recipe: str
+    reason: str = ""
+
+    def on(self, device: Device, backend: str, name: str, parameters: int) -> Site:
+        backend, why = choose_backend(backend, self.recipe, device.why_not_recipe(recipe_named(self.recipe)))
+        return Site(name, self.recipe, backend, "; ".join(filter(None, (self.reason, why))), parameters)
+
+
+def first_match(name: str, rules: Mapping[str, str]) -> Choice | None:
+    for pattern, recipe in rules.items():
+        if fnmatchcase(name, pattern):
+            return Choice(recipe, f"rule {pattern!r}")
+    return None
+
+
+def idle_rules(names: Collection[str], rules: Mapping[str, str]) -> list[str]:
+    """A complaint for each rule that matches none of `names`."""
+    return [
+        f"The rule {pattern!r} matches no site.{suggestion(pattern, names)} A rule is a glob over the whole name."
+        for pattern in rules
+        if not any(fnmatchcase(name, pattern) for name in names)
+    ]
+
+
+def site_table(sites: Sequence[Site], calls: Mapping[str, str] | None = None) -> str:
+    """The sites, with each distinct reason written once below them. `calls` adds a column, by site name."""
+    notes = {reason: f"[{n}]" for n, reason in enumerate(dict.fromkeys(s.reason for s in sites if s.reason), 1)}
+    header = ["site", "parameters", "recipe", "backend", "reason"]
+    rows = [[s.name, f"{s.parameters:,}", s.recipe, s.backend, notes.get(s.reason, "")] for s in sites]
+    if calls is not None:
+        header.append("calls (output / input gradient / weight gradient)")
+        rows = [[*row, calls[site.name]] for row, site in zip(rows, sites, strict=True)]
+    total = sum(site.parameters for site in sites)
+    narrow = sum(s.parameters for s in sites if s.backend != "unconverted" and recipe_named(s.recipe).narrow)
+    share = f"{narrow:,} of {total:,} matmul weights ({narrow / max(total, 1):.1%}) have a narrow recipe."
+    return "\n".join([table(header, rows), "", *(f"{mark} {reason}" for reason, mark in notes.items()), share])
