@@ -1,0 +1,1 @@
+"""From a request to a frozen, hashed contract, before any module exists."""

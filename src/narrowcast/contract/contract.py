@@ -1,0 +1,69 @@
+"""The contract: all that decides a run, frozen, and the hash that is its identity."""
+
+import hashlib
+import json
+from typing import Any
+
+from narrowcast.contract.settings import GROUPS, Adam, Control, Group, Inputs, Numerics, Schedule, Shape, Validity, Values
+from narrowcast.hardware import Device
+from narrowcast.sites import Site
+
+
+class Content(Group):
+    """The inputs by what they hold, wherever they lie."""
+
+    dataset: str
+    """The SHA-256 of the token stream."""
+    tokens: int
+    tokenizer: str
+    """`bytes`, or the SHA-256 of the tokenizer's definition."""
+    vocab: int
+
+
+class Contract(Group):
+    body: str
+    size: str
+    profile: str
+    model: Shape
+    precision: Numerics
+    optimizer: Adam
+    schedule: Schedule
+    inputs: Inputs
+    content: Content
+    validity: Validity
+    control: Control
+    device: Device
+    sites: tuple[Site, ...]
+    attention_backend: str
+    attention_reason: str
+    sources: dict[str, str]
+
+    @property
+    def settings(self) -> Values:
+        """Every key of the config file, with the value that it took."""
+        values = {"body": self.body, "size": self.size, "profile": self.profile}
+        for group in GROUPS:
+            values |= getattr(self, group).model_dump(mode="json")
+        return values
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """What decides the training. Names, paths and placement do not: the same recipes by other rules are the same."""
+        return {
+            "model": self.model.model_dump(mode="json"),
+            "recipes": {site.name: site.recipe for site in self.sites},
+            "precision": self.precision.model_dump(mode="json", include={"attention", "cache_weights"}),
+            "optimizer": self.optimizer.model_dump(mode="json"),
+            "schedule": self.schedule.model_dump(mode="json"),
+            "holdout": self.inputs.model_dump(mode="json", include={"holdout", "holdout_tokens"}),
+            "content": self.content.model_dump(mode="json"),
+        }
+
+    @property
+    def identity(self) -> str:
+        return digest(self.terms)
+
+
+def digest(value: object) -> str:
+    """The SHA-256 of a JSON value, written in one fixed way."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

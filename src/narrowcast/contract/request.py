@@ -1,0 +1,64 @@
+"""What the user asked for: a config file and flags, read but not yet resolved."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from narrowcast.contract.bodies import BODIES, Body, checked, with_bodies
+from narrowcast.contract.settings import Values
+from narrowcast.errors import InputError
+from narrowcast.text import read_small_text
+
+MAX_CONFIG_BYTES = 2**20
+_TEXT_KEYS = ("body", "size", "profile", "tokenizer", "device", "ledger", "out")
+
+
+@dataclass(frozen=True)
+class Request:
+    flags: Values = field(default_factory=dict)
+    file: Values = field(default_factory=dict)
+    bodies: Mapping[str, Body] = field(default_factory=lambda: BODIES)
+
+    def asked(self, key: str, default: Any) -> Any:
+        return self.flags.get(key, self.file.get(key, default))
+
+
+def read_request(config: Path | None, flags: Values, assignments: Sequence[str] = ()) -> Request:
+    """`flags` holds None for a flag that was not given; `assignments` are the KEY=VALUE of each `--set`."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    for key, value in _assigned(assignments).items():
+        if given.setdefault(key, value) != value:
+            raise InputError(f"--{key} and --set {key}= disagree. Give one of them.")
+    checked(given, "the flags")
+    if config is None:
+        return Request(given)
+    try:
+        values = tomllib.loads(read_small_text(config, MAX_CONFIG_BYTES))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{config} is not valid TOML: {error}.") from None
+    bodies = with_bodies(BODIES, values.pop("bodies", {}), str(config))
+    return Request(given, checked(values, str(config)), bodies)
+
+
+def _assigned(assignments: Sequence[str]) -> Values:
+    values: Values = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise InputError(f"--set takes KEY=VALUE, as in --set lr=1e-3, not {assignment!r}.")
+        value = _parsed(text)
+        if key.startswith("rules.") and isinstance(values.setdefault("rules", {}), dict):
+            values["rules"][key.removeprefix("rules.").strip("\"'")] = value
+        else:
+            values[key] = text if key in _TEXT_KEYS and not isinstance(value, str) else value
+    return values
+
+
+def _parsed(text: str) -> Any:
+    """A TOML value; or the text itself, since a shell has usually eaten a string's quotes."""
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        return text

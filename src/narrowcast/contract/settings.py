@@ -1,0 +1,148 @@
+"""Every key of a config file, with its type and its default, in the groups that a contract stores them in."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from narrowcast.errors import one_of
+from narrowcast.hardware import BACKENDS
+from narrowcast.recipes import attention_named, recipe_named
+
+
+def _no_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("It should be a number")
+    return value
+
+
+def _listed(split: Callable[[str], list[str]]) -> BeforeValidator:
+    """Take one value where a list is expected."""
+    return BeforeValidator(lambda v: split(v) if isinstance(v, str) else v if isinstance(v, list | tuple) else [v])
+
+
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_bool)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_bool)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
+Positive = Annotated[Amount, Field(gt=0)]
+Share = Annotated[Amount, Field(le=1)]
+Decay = Annotated[Amount, Field(lt=1)]
+RecipeName = Annotated[str, AfterValidator(lambda name: recipe_named(name).name)]
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Shape(Group):
+    layers: Annotated[Count, Field(le=1024)]
+    width: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    mlp: Count
+    experts: Annotated[Natural, Field(le=256)] = 0
+    top_k: Count = 2
+    balance: Amount = 0.01
+    tied: bool = False
+    vocab: Count
+    rope_theta: Positive = 10_000.0
+    norm_eps: Positive = 1e-6
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.heads % self.kv_heads:
+            raise ValueError(f"heads ({self.heads}) should be a multiple of kv_heads ({self.kv_heads})")
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim ({self.head_dim}) should be even, since RoPE turns pairs")
+        if 0 < self.experts < self.top_k:
+            raise ValueError(f"top_k ({self.top_k}) should be at most experts ({self.experts})")
+        return self
+
+
+class Numerics(Group):
+    linear: RecipeName
+    attention: Annotated[str, AfterValidator(lambda name: attention_named(name).name)]
+    rules: dict[str, RecipeName] = Field(default_factory=dict)
+    cache_weights: bool = True
+
+
+class Adam(Group):
+    lr: Amount
+    beta1: Decay = 0.9
+    beta2: Decay = 0.95
+    eps: Positive = 1e-8
+    weight_decay: Amount = 0.1
+    clip: Positive = 1.0
+    moments: Literal["fp32"] = "fp32"
+
+
+class Schedule(Group):
+    steps: Count
+    sequence: Count
+    microbatch: Count
+    accumulation: Annotated[tuple[Count, ...], Field(min_length=1), _listed(lambda text: text.split(","))] = (1,)
+    warmup: Share = 0.1
+    final_lr: Share = 0.1
+    seed: Natural = 0
+
+    @model_validator(mode="after")
+    def _has_every_stage(self) -> Self:
+        if self.steps < len(self.accumulation):
+            raise ValueError(f"A ramp of {len(self.accumulation)} stages needs as many steps, not {self.steps}")
+        return self
+
+    def stage_at(self, step: int) -> int:
+        """Which of the ramp's equal stages a step is in. Steps count from 1, and stages from 0."""
+        return (step - 1) * len(self.accumulation) // self.steps
+
+    def accumulation_at(self, step: int) -> int:
+        return self.accumulation[self.stage_at(step)]
+
+    def lr_factor_at(self, step: int) -> float:
+        """A linear warm-up to 1, then half a cosine down to `final_lr`."""
+        warmup_steps = round(self.warmup * self.steps)
+        if step <= warmup_steps:
+            return step / warmup_steps
+        progress = (step - warmup_steps) / (self.steps - warmup_steps)
+        return self.final_lr + (1 - self.final_lr) * (1 + math.cos(math.pi * progress)) / 2
+
+
+class Inputs(Group):
+    data: Annotated[tuple[str, ...], _listed(lambda path: [path])] = ()
+    tokenizer: str = "bytes"
+    holdout: Annotated[Decay, Field(gt=0)] = 0.1
+    holdout_tokens: Count = 2**20
+
+
+class Validity(Group):
+    max_skipped: Natural = 3
+
+
+class Control(Group):
+    """Where and how a run executes. None of it enters the identity."""
+
+    device: str = "auto"
+    backend: Annotated[str, AfterValidator(lambda name: one_of("backend", name, BACKENDS))] = "auto"
+    compile: bool
+    recompute: bool = False
+    deterministic: bool = False
+    validate_every: Natural = 0
+    ledger: str = "evidence"
+    out: str | None = None
+
+
+GROUPS: dict[str, type[Group]] = {
+    "model": Shape,
+    "precision": Numerics,
+    "optimizer": Adam,
+    "schedule": Schedule,
+    "inputs": Inputs,
+    "validity": Validity,
+    "control": Control,
+}
+KEYS = ("body", "size", "profile", *(key for group in GROUPS.values() for key in group.model_fields))
+
+Values = dict[str, Any]
+"""Settings by key, as a file or the flags gave them: not yet validated."""

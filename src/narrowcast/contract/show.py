@@ -1,0 +1,51 @@
+"""A contract as people read it, and as programs do."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from narrowcast.contract.contract import Contract
+from narrowcast.contract.layout import parameter_count
+from narrowcast.sites import site_table
+from narrowcast.tables import table
+
+
+def headline(contract: Contract) -> str:
+    """The body and what it runs on, in two lines."""
+    linear = contract.precision.linear
+    backends = sorted({site.backend for site in contract.sites if site.recipe == linear}) or ["unused"]
+    rules = f", {len(contract.precision.rules)} rule(s)" if contract.precision.rules else ""
+    return (
+        f"{contract.body} ({contract.size}, {parameter_count(contract.model):,} parameters) on {contract.device.model}\n"
+        f"profile {contract.profile}: linears {linear} ({', '.join(backends)}){rules}, "
+        f"attention {contract.precision.attention} ({contract.attention_backend})"
+    )
+
+
+def as_text(contract: Contract) -> str:
+    rows = [
+        (key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False), contract.sources[key])
+        for key, value in contract.settings.items()
+    ]
+    return "\n\n".join(
+        [
+            f"{headline(contract)}\nidentity {contract.identity}",
+            table(["setting", "value", "from"], rows),
+            site_table(contract.sites),
+            f"Attention: {contract.precision.attention}, {contract.attention_reason or contract.attention_backend}.",
+        ]
+    )
+
+
+def as_json(contract: Contract) -> dict[str, Any]:
+    return {
+        "identity": contract.identity,
+        **contract.settings,
+        "parameters": parameter_count(contract.model),
+        "attention_backend": contract.attention_backend,
+        "attention_reason": contract.attention_reason,
+        "hardware": asdict(contract.device),
+        "content": contract.content.model_dump(),
+        "sites": [asdict(site) for site in contract.sites],
+        "sources": contract.sources,
+    }
