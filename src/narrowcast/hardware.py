@@ -8,6 +8,7 @@ from narrowcast.recipes import AttentionKind, Recipe
 
 BACKENDS = ("auto", "native", "emulated")
 FP8_CAPABILITY = (8, 9)
+EMULATED_SINCE = "emulated, since "
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def choose_backend(requested: str, path: str, why_not: str | None) -> tuple[str,
         return "native", ""
     if requested == "native":
         raise InputError(f"{path} cannot run natively here: {why_not}. Use backend auto or emulated to emulate it.")
-    return "emulated", f"emulated, since {why_not}"
+    return "emulated", EMULATED_SINCE + why_not
 
 
 @dataclass(frozen=True)

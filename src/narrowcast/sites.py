@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from narrowcast.errors import suggestion
-from narrowcast.hardware import Device, choose_backend
+from narrowcast.hardware import EMULATED_SINCE, Device, choose_backend
 from narrowcast.recipes import recipe_named
 from narrowcast.tables import table
 
@@ -30,6 +30,11 @@ class Choice:
 
     recipe: str
     reason: str = ""
+
+    @classmethod
+    def of(cls, site: Site) -> "Choice":
+        """The choice that led to `site`."""
+        return cls(site.recipe, site.reason.partition(EMULATED_SINCE)[0].removesuffix("; "))
 
     def on(self, device: Device, backend: str, name: str, parameters: int) -> Site:
         backend, why = choose_backend(backend, self.recipe, device.why_not_recipe(recipe_named(self.recipe)))

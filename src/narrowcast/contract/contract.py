@@ -1,12 +1,11 @@
 """The contract: all that decides a run, frozen, and the hash that is its identity."""
 
-import hashlib
-import json
 from typing import Any
 
 from narrowcast.contract.settings import GROUPS, Adam, Control, Group, Inputs, Numerics, Schedule, Shape, Validity, Values
 from narrowcast.hardware import Device
 from narrowcast.sites import Site
+from narrowcast.storage import digest
 
 
 class Content(Group):
@@ -47,6 +46,12 @@ class Contract(Group):
         return values
 
     @property
+    def held_out(self) -> int:
+        """How many tokens at the end of the corpus are for validation: one window at least."""
+        share = min(int(self.content.tokens * self.inputs.holdout), self.inputs.holdout_tokens)
+        return max(share, self.schedule.sequence + 1)
+
+    @property
     def terms(self) -> dict[str, Any]:
         """What decides the training. Names, paths and placement do not: the same recipes by other rules are the same."""
         return {
@@ -62,8 +67,3 @@ class Contract(Group):
     @property
     def identity(self) -> str:
         return digest(self.terms)
-
-
-def digest(value: object) -> str:
-    """The SHA-256 of a JSON value, written in one fixed way."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

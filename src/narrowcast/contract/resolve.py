@@ -27,12 +27,10 @@ def resolve(request: Request, device: Device, content: Content, policy: Layer | 
         takes = " or ".join(map(str, attention.head_dims))
         raise InputError(f"{body} has head_dim {model.head_dim}; {attention.name} takes {takes}. Use --attention flash.")
     sites = tuple(_sites(model, precision, device, control.backend))
-    # PyTorch's own attention runs as it is everywhere: there is nothing in it to emulate.
-    requested = "native" if attention.capabilities is None else control.backend
-    attention_backend, attention_reason = choose_backend(requested, attention.name, device.why_not_attention(attention))
+    attention_backend, attention_reason = _attention_backend(precision, device, control.backend)
 
     pair = Profile(precision.linear, precision.attention)
-    return Contract(
+    contract = Contract(
         body=body,
         size=merged.values["size"],
         profile=next((name for name, profile in PROFILES.items() if profile == pair), "custom"),
@@ -50,6 +48,32 @@ def resolve(request: Request, device: Device, content: Content, policy: Layer | 
         attention_reason=attention_reason,
         sources=merged.sources | ({} if "vocab" in merged.values else {"vocab": "tokenizer"}),
     )
+    _check_length(contract)
+    return contract
+
+
+def moved(contract: Contract, device: Device, control: Control) -> Contract:
+    """The same terms on another device or under other run control. Only the backends are chosen again."""
+    backend, reason = _attention_backend(contract.precision, device, control.backend)
+    sites = tuple(Choice.of(site).on(device, control.backend, site.name, site.parameters) for site in contract.sites)
+    placement = {"device": device, "control": control, "sites": sites}
+    return contract.model_copy(update=placement | {"attention_backend": backend, "attention_reason": reason})
+
+
+def _attention_backend(precision: Numerics, device: Device, backend: str) -> tuple[str, str]:
+    kind = attention_named(precision.attention)
+    # PyTorch's own attention runs as it is everywhere: there is nothing in it to emulate.
+    return choose_backend("native" if kind.capabilities is None else backend, kind.name, device.why_not_attention(kind))
+
+
+def _check_length(contract: Contract) -> None:
+    window = contract.schedule.sequence + 1
+    if contract.content.tokens < contract.held_out + window:
+        raise InputError(
+            f"{', '.join(contract.inputs.data) or 'The built-in corpus'} is too short: it has "
+            f"{contract.content.tokens:,} tokens, and training and validation each need a window of {window:,}. "
+            "Add data or lower --sequence."
+        )
 
 
 def _sites(model: Shape, precision: Numerics, device: Device, backend: str) -> Iterator[Site]:

@@ -1,0 +1,1 @@
+"""The decoder that all bodies share, built from a contract."""

@@ -1,0 +1,109 @@
+"""The decoder: Qwen3's architecture and weight names, with each matmul under its site's recipe."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from narrowcast.contract.contract import Contract
+from narrowcast.models.attention import SelfAttention, rotary_table
+from narrowcast.models.loss import head_loss
+from narrowcast.models.mlp import Mixture, SwiGlu
+from narrowcast.models.norm import Norm
+from narrowcast.models.projections import Blueprint, SiteGroup, Slot
+from narrowcast.nn.precision import Precision
+
+INIT_STD = 0.02
+_GRAPHS = 256
+"""Blocks share compiled graphs, one for each mix of recipes, mode and shape: more than PyTorch's limit of 8."""
+
+
+class Block(nn.Module):
+    def __init__(self, blueprint: Blueprint, name: str) -> None:
+        super().__init__()
+        shape = blueprint.shape
+        self.attention_norm = Norm(blueprint, f"{name}.input_layernorm", shape.width)
+        self.attention = SelfAttention(blueprint, f"{name}.self_attn")
+        self.mlp_norm = Norm(blueprint, f"{name}.post_attention_layernorm", shape.width)
+        self.mlp = (Mixture if shape.experts else SwiGlu)(blueprint, f"{name}.mlp")
+
+    def forward(self, x: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The new residual stream, and the balance loss if there are experts."""
+        x = x + self.attention(self.attention_norm(x), rotary)
+        if isinstance(self.mlp, SwiGlu):
+            return x + self.mlp(self.mlp_norm(x)), None
+        out, balance = self.mlp(self.mlp_norm(x))
+        return x + out, balance
+
+
+class Decoder(nn.Module):
+    """Built with its initial weights, or with `weights` by name."""
+
+    def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        blueprint, self.shape, self.control = Blueprint(contract), contract.model, contract.control
+        # On a CPU the norms and attention are faster in FP32; each linear rounds its own operands either way.
+        narrow_stream = contract.device.is_gpu and contract.device.bf16 and contract.precision.linear != "fp32"
+        self.dtype = torch.bfloat16 if narrow_stream else torch.float32
+        self.embedding = blueprint.parameter(self.shape.vocab, self.shape.width)
+        self.blocks = nn.ModuleList(Block(blueprint, f"model.layers.{n}") for n in range(self.shape.layers))
+        self.norm = Norm(blueprint, "model.norm", self.shape.width)
+        self.head = SiteGroup(blueprint, [blueprint.sites["lm_head"]], self.embedding if self.shape.tied else None)
+        self.rotary = rotary_table(self.shape, contract.schedule.sequence).to(blueprint.device)
+
+        for name, slot in self.slots().items():
+            if weights is None:
+                self._initialise(name, slot.weight, contract.schedule.seed)
+            else:
+                slot.weight.copy_(weights[name])
+        self.precision = Precision([module for module in self.modules() if isinstance(module, SiteGroup)])
+        if self.control.compile:
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS)
+            for block in self.blocks:
+                block.compile(fullgraph=True, dynamic=False)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """tokens [batch, sequence + 1] → the mean cross-entropy, and the loss to descend, which adds the balance."""
+        hidden, balances = self._hidden(tokens[:, :-1])
+        loss = head_loss(self.head, hidden.flatten(0, 1), tokens[:, 1:].flatten(), self.control.compile)
+        return loss, loss + self.shape.balance * torch.stack(balances).mean() if balances else loss
+
+    def next_logits(self, tokens: Tensor) -> Tensor:
+        """tokens [batch, sequence] → the logits of the token that follows, [batch, vocab]."""
+        return self.head(self._hidden(tokens)[0][:, -1]).float()
+
+    def slots(self) -> dict[str, Slot]:
+        """Every weight under its Qwen3 name, however the sites are grouped. A tied head is listed once."""
+        slots = {"model.embed_tokens.weight": Slot(self.embedding)}
+        for module in self.modules():
+            if isinstance(module, Norm | SiteGroup) and module.weight is not self.embedding:
+                slots |= module.slots()
+        return slots
+
+    def _hidden(self, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
+        x, rotary = F.embedding(tokens, self.embedding).to(self.dtype), self.rotary[:, : tokens.shape[1]]
+        balances = []
+        for block in self.blocks:
+            if self.control.recompute and torch.is_grad_enabled():
+                x, balance = checkpoint(block, x, rotary, use_reentrant=False, preserve_rng_state=False)
+            else:
+                x, balance = block(x, rotary)
+            balances += [] if balance is None else [balance]
+        return self.norm(x), balances
+
+    def _initialise(self, name: str, weight: Tensor, seed: int) -> None:
+        """Each weight has a random stream of its own, so that a seed means the same weights under any precision."""
+        if weight.is_meta:
+            return
+        if weight.ndim == 1:
+            weight.fill_(1.0)
+            return
+        stream = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
+        # The two projections that write to the residual stream shrink with depth, so that its variance does not grow.
+        writes_back = name.endswith(("o_proj.weight", "down_proj.weight"))
+        std = INIT_STD / (2 * self.shape.layers) ** 0.5 if writes_back else INIT_STD
+        generator = torch.Generator(weight.device).manual_seed(stream)
+        weight.copy_(torch.randn(weight.shape, generator=generator, device=weight.device).mul_(std))

@@ -1,0 +1,84 @@
+"""Sites that read one input. Those that share a recipe share one weight, one input cast and one matmul."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.contract.contract import Contract
+from narrowcast.contract.layout import matmul_weights
+from narrowcast.nn.binding import Binding
+from narrowcast.nn.linear import linear
+from narrowcast.sites import Site
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a named weight lies: all of a parameter, or some of its rows."""
+
+    parameter: nn.Parameter
+    rows: slice | None = None
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """This slot's part of a tensor shaped like its parameter, such as a gradient or a moment."""
+        return tensor if self.rows is None else tensor[..., self.rows, :]
+
+    @property
+    def weight(self) -> Tensor:
+        return self.of(self.parameter.detach())
+
+
+class Blueprint:
+    """A contract, indexed by site for the modules that are built from it."""
+
+    def __init__(self, contract: Contract) -> None:
+        self.contract, self.shape = contract, contract.model
+        self.device = torch.device(contract.device.name)
+        self.sites = {site.name: site for site in contract.sites}
+        self.shapes = {weight.name: weight.shape for weight in matmul_weights(contract.model)}
+
+    def parameter(self, *shape: int) -> nn.Parameter:
+        return nn.Parameter(torch.empty(shape, dtype=torch.float32, device=self.device))
+
+
+class SiteGroup(nn.Module):
+    """The weights of one or more sites, stacked along their outputs."""
+
+    def __init__(self, blueprint: Blueprint, sites: Sequence[Site], weight: nn.Parameter | None = None) -> None:
+        super().__init__()
+        *stack, _, inputs = blueprint.shapes[sites[0].name]
+        self.widths = [blueprint.shapes[site.name][-2] for site in sites]
+        self.weight = blueprint.parameter(*stack, sum(self.widths), inputs) if weight is None else weight
+        contract = blueprint.contract
+        self.binding = Binding(sites, self.weight, contract.device, contract.precision.cache_weights)
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        return linear(x, self.weight, None, self.binding, self.training, ends)
+
+    def slots(self) -> dict[str, Slot]:
+        slots, start = {}, 0
+        for site, width in zip(self.binding.sites, self.widths, strict=True):
+            slots[f"{site.name}.weight"] = Slot(self.weight, slice(start, start + width))
+            start += width
+        return slots
+
+
+class Projections(nn.Module):
+    """The sites `prefix.name` for each of `names`, in as few groups as their recipes allow."""
+
+    def __init__(self, blueprint: Blueprint, prefix: str, *names: str) -> None:
+        super().__init__()
+        sites = [blueprint.sites[f"{prefix}.{name}"] for name in names]
+        recipes = dict.fromkeys(site.recipe for site in sites)
+        grouped = [[site for site in sites if site.recipe == recipe] for recipe in recipes]
+        self.groups = nn.ModuleList(SiteGroup(blueprint, group) for group in grouped)
+        self._order = [[site for group in grouped for site in group].index(site) for site in sites]
+
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> list[Tensor]:
+        """Each site's output, in the order of `names`."""
+        outputs: list[Tensor] = []
+        for group in self.groups:
+            out = group(x, ends)
+            outputs += [out] if len(group.widths) == 1 else out.split(group.widths, dim=-1)  # type: ignore[arg-type]
+        return [outputs[position] for position in self._order]

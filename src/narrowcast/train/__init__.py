@@ -1,0 +1,1 @@
+"""Running a contract: the step, the loop, and what a run keeps on disk."""

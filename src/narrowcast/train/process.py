@@ -1,0 +1,33 @@
+"""Settings of the whole process that a run depends on, and the versions that it ran under."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+
+import torch
+
+import narrowcast
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def set_up(device: torch.device, deterministic: bool) -> None:
+    if device.type == "cuda":
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(deterministic)
+        torch.cuda.set_device(device)
+    elif platform.libc_ver()[0] == "glibc":
+        # By default glibc hands freed activations back to the system, and each step faults all their pages in again.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def engine() -> dict[str, str]:
+    versions = {"narrowcast": narrowcast.__version__, "python": platform.python_version(), "torch": torch.__version__}
+    with suppress(PackageNotFoundError):
+        versions["triton"] = version("triton")
+    return versions

@@ -1,0 +1,54 @@
+"""Showing how a run goes: a live bar on a terminal, and an occasional line in a log."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from narrowcast.contract.settings import Schedule
+from narrowcast.train.state import StepRecord
+
+_RECENT_STEPS = 20
+_SECONDS_BETWEEN_LINES = 10
+
+
+def say(message: str) -> None:
+    """Messages go to standard error, which leaves standard output to the result."""
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress_display(schedule: Schedule, done: int) -> Iterator[Callable[[StepRecord], None]]:
+    recent: deque[StepRecord] = deque(maxlen=_RECENT_STEPS)
+    microbatches_left = sum(map(schedule.accumulation_at, range(done + 1, schedule.steps + 1)))
+    console, last_line = Console(stderr=True), -float("inf")
+    bar = Progress(BarColumn(), TextColumn("{task.description}"), console=console)
+    task = bar.add_task("starting", total=schedule.steps, completed=done)
+
+    def show(record: StepRecord) -> None:
+        nonlocal microbatches_left, last_line
+        recent.append(record)
+        microbatches_left -= record.accumulation
+        # The median, because the first step also compiles and warms up.
+        pace = sorted(r.seconds / r.accumulation for r in recent)[(len(recent) - 1) // 2]
+        status = (
+            f"step {record.step}/{schedule.steps}  loss {record.loss:.4f}  "
+            f"{record.tokens / record.accumulation / pace:,.0f} tokens/s  "
+            f"{timedelta(seconds=round(microbatches_left * pace))} left"
+        )
+        if console.is_terminal:
+            bar.update(task, completed=record.step, description=status)
+        elif record.step == schedule.steps or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            say(status)
+
+    if console.is_terminal:
+        with bar:
+            yield show
+    else:
+        yield show

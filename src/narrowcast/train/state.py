@@ -1,0 +1,116 @@
+"""All that changes as a run goes on, and the step that changes it."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from narrowcast.contract.contract import Contract
+from narrowcast.data.windows import Batch
+from narrowcast.models.decoder import Decoder
+from narrowcast.train.process import set_up
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+PARTS = ("model", *MOMENTS, "scales")
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    windows: int = 0
+    """How many have been read: the position in the data."""
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """A line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    accumulation: int
+    seconds: float
+    skipped: bool
+
+
+class TrainState:
+    def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None = None) -> None:
+        self.contract, self.progress = contract, Progress()
+        self.device = torch.device(contract.device.name)
+        set_up(self.device, contract.control.deterministic)
+        self.model = Decoder(contract, weights)
+        self.parameters = list(self.model.parameters())
+        adam = contract.optimizer
+        self.optimizer = torch.optim.AdamW(
+            [
+                {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": adam.weight_decay},
+                {"params": [p for p in self.parameters if p.ndim == 1], "weight_decay": 0.0},
+            ],
+            lr=adam.lr,
+            betas=(adam.beta1, adam.beta2),
+            eps=adam.eps,
+            fused=True,
+        )
+
+    def step(self, microbatches: Sequence[Batch]) -> StepRecord:
+        """One optimizer step. The host waits for the device once, at the end, to read the loss."""
+        started, step = time.perf_counter(), self.progress.step + 1
+        lr = self.contract.optimizer.lr * self.contract.schedule.lr_factor_at(step)
+        loss = torch.stack([self.accumulate(self.to_device(batch)) for batch in microbatches]).mean()
+        norm, finite = self.update(loss, lr, len(microbatches))
+        loss_value, norm_value, taken = torch.stack([loss, norm, finite.float()]).tolist()
+
+        windows, tokens = sum(map(len, microbatches)), sum(batch[:, 1:].size for batch in microbatches)
+        self.progress = Progress(step, self.progress.windows + windows, self.progress.skipped + (not taken))
+        seconds = time.perf_counter() - started
+        return StepRecord(step, loss_value, norm_value, lr, tokens, len(microbatches), seconds, not taken)
+
+    def accumulate(self, tokens: Tensor) -> Tensor:
+        """Add one microbatch's gradients, undivided: their amaxes then mean the same at every stage of the ramp."""
+        loss, objective = self.model(tokens)
+        objective.backward()
+        return loss.detach()
+
+    def update(self, loss: Tensor, lr: float, accumulation: int) -> tuple[Tensor, Tensor]:
+        """Average, clip and apply the gradients, unless something is not finite. Returns their norm, and which."""
+        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None]) / accumulation
+        finite = norm.isfinite() & loss.isfinite()
+        # The fused kernel reads these two on the device, as it does for a GradScaler: no extra pass, and no sync.
+        self.optimizer.grad_scale = accumulation * (norm / self.contract.optimizer.clip).clamp_min(1.0)  # type: ignore[attr-defined]
+        self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.model.precision.commit(finite)
+        return norm, finite
+
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean loss in nats a token. It leaves no trace on training."""
+        self.model.eval()
+        total, windows = torch.zeros((), dtype=torch.float64, device=self.device), 0
+        # Uncompiled: the mode and the short last batch would each cost a compilation, for a few forward passes.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            for batch in batches:
+                total += self.model(self.to_device(batch))[0].double() * len(batch)
+                windows += len(batch)
+        self.model.train()
+        return total.item() / windows
+
+    def tensors(self, part: str) -> dict[str, Tensor]:
+        """One of PARTS, as views of the live tensors by name."""
+        if part == "scales":
+            return self.model.precision.state_dict()
+        slots = self.model.slots()
+        if part == "model":
+            return {name: slot.weight for name, slot in slots.items()}
+        return {name: slot.of(self.optimizer.state[slot.parameter][part]) for name, slot in slots.items()}
+
+    def to_device(self, batch: Batch) -> Tensor:
+        tokens = torch.from_numpy(batch)
+        return tokens.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tokens
