@@ -8,6 +8,8 @@ from narrowcast.backends.selfcheck import check_attention, check_experts, check_
 from narrowcast.hardware import Device
 from narrowcast.recipes import AttentionKind, Recipe
 
+_LARGE_SHARED_MEMORY = ((9, 0), (10, 0), (10, 3))
+
 
 def linear_backend(name: str, recipe: Recipe, device: Device, experts: bool = False) -> Backend:
     narrow_kernels = name == "native" and recipe.narrow
@@ -37,6 +39,5 @@ def _backend(name: str, narrow_kernels: bool, device: Device) -> Backend:
 
     from narrowcast.backends.cuda import backend as cuda  # imports Triton, which a CPU install lacks
 
-    if narrow_kernels:
-        return cuda.Cuda(bf16=True)
-    return cuda.CudaStock(bf16=True) if name == "native" else cuda.CudaEmulated(bf16=True)
+    kind = cuda.Cuda if narrow_kernels else cuda.CudaStock if name == "native" else cuda.CudaEmulated
+    return kind(bf16=True, wide_tiles=device.capability in _LARGE_SHARED_MEMORY)

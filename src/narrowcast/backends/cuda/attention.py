@@ -1,0 +1,86 @@
+"""Packed-FP4 attention, forward and backward. Between the two, Q and K are kept in 4 bits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.backends.cuda import attention_kernels as kernels
+from narrowcast.backends.cuda.fp4 import UNPACKED_STEP, pack, unpack
+from narrowcast.backends.cuda.launch import launch, tiles
+from narrowcast.backends.opaque import opaque
+
+_OWN = 128
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    tokens: int
+    stages: int
+
+
+# By head_dim: the largest that fit Hopper's registers and shared memory. `doctor --target sm_90` checks them.
+_SWEEPS = {
+    kernels.forward_kernel: {64: _Sweep(64, 3), 256: _Sweep(64, 2)},
+    kernels.query_grad_kernel: {64: _Sweep(64, 3), 256: _Sweep(32, 2)},
+    kernels.key_value_grad_kernel: {64: _Sweep(32, 3), 256: _Sweep(32, 2)},
+}
+_BOTH_GRADIENTS_FIT = 64
+"""Above this head_dim, K's and V's gradients would not fit in the registers together, and each takes a launch."""
+
+
+def _run(kernel: Any, owned_heads: int, q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, *rest: Tensor | None) -> None:
+    batch, heads, length, dim = q.shape
+    sweep = _SWEEPS[kernel][dim]
+    launch(
+        kernel, (batch * owned_heads * tiles(length, _OWN),), q, q_scales, k, k_scales, v, *rest,
+        length, heads, v.stride(1),
+        SHARE=heads // k.shape[1], SCORE=math.log2(math.e) * UNPACKED_STEP**2 / math.sqrt(dim), DIM=dim,
+        OWN=_OWN, SWEEP=sweep.tokens, num_warps=8, num_stages=sweep.stages,
+    )  # fmt: skip
+
+
+def _readable(v: Tensor) -> Tensor:
+    """V in BF16, with any stride between its tokens but none elsewhere."""
+    v = v.bfloat16()
+    laid_out = v.stride() == (v.shape[1] * v.stride(1), v.stride(1), v.shape[3], 1)
+    return v if laid_out else v.new_empty(v.shape).copy_(v)
+
+
+@opaque("packed_attention")
+def _forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    (q_packed, q_scales, q_e4m3), (k_packed, k_scales, k_e4m3) = pack(q), pack(k)
+    out, log_sums = v.new_empty(q.shape), torch.empty_like(q_scales)
+    _run(kernels.forward_kernel, q.shape[2], q_e4m3, q_scales, k_e4m3, k_scales, _readable(v), out, log_sums)
+    return out, log_sums, q_packed, q_scales, k_packed, k_scales
+
+
+@opaque("packed_attention_backward")
+def _backward(
+    grad: Tensor, v: Tensor, out: Tensor, log_sums: Tensor,
+    q_packed: Tensor, q_scales: Tensor, k_packed: Tensor, k_scales: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    (q_e4m3, q_values), (k_e4m3, k_values) = unpack(q_packed, q_scales), unpack(k_packed, k_scales)
+    operands, grad = (q_e4m3, q_scales, k_e4m3, k_scales, _readable(v)), grad.bfloat16().contiguous()
+    q_grad, k_grad, v_grad = out.new_empty(out.shape), v.new_empty(v.shape), v.new_empty(v.shape)
+    offsets = torch.empty_like(log_sums)
+    _run(kernels.query_grad_kernel, out.shape[2], *operands, k_values, out, grad, log_sums, offsets, q_grad)
+    for wanted in [(k_grad, v_grad)] if v.shape[3] <= _BOTH_GRADIENTS_FIT else [(k_grad, None), (None, v_grad)]:
+        _run(kernels.key_value_grad_kernel, v.shape[2], *operands, q_values, grad, log_sums, offsets, *wanted)
+    return q_grad, k_grad, v_grad
+
+
+class PackedAttention(torch.autograd.Function):
+    """The gradients pass straight through the rounding of Q and K."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        out, *kept = _forward(q, k, v)
+        ctx.save_for_backward(v, out, *kept)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return _backward(grad, *ctx.saved_tensors)

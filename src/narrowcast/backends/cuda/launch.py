@@ -1,0 +1,51 @@
+"""The one place where a kernel is launched.
+
+On tensors without data the launch is skipped, and can be recorded. So the code that runs on a GPU is also what gives
+the compiler its shapes, and what tells `doctor --target` which kernels to compile.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+_recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def recorded_launches() -> Iterator[list[Launch]]:
+    launches: list[Launch] = []
+    token = _recording.set(launches)
+    try:
+        yield launches
+    finally:
+        _recording.reset(token)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
+    if first.is_meta or isinstance(first, FakeTensor):
+        if (launches := _recording.get()) is not None:
+            launches.append(Launch(kernel, (first, *rest), options))
+    elif first.is_cuda and first.device.index != torch.cuda.current_device():
+        # Triton launches on the current GPU, wherever its arguments are.
+        with torch.cuda.device(first.device):
+            kernel[grid](first, *rest, **options)
+    elif all(grid):
+        kernel[grid](first, *rest, **options)
+
+
+def tiles(length: int, tile: int) -> int:
+    return (length + tile - 1) // tile
