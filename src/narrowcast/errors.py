@@ -27,3 +27,8 @@ def one_of(kind: str, name: object, choices: Collection[str]) -> str:
     if isinstance(name, str) and name in choices:
         return name
     raise InputError(f"Unknown {kind} {name!r}.{suggestion(name, choices)} Choose from: {', '.join(choices)}.")
+
+
+def first_line(error: Exception) -> str:
+    """Another library's error, short enough for a table."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

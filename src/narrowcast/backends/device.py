@@ -16,7 +16,9 @@ def find_device(name: str = "auto") -> Device:
     name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
     if name not in ("cpu", *gpus):
         hint = "" if name.startswith("cuda:") else suggestion(name, ["cpu", "cuda"])
-        raise InputError(f"PyTorch sees no device {name!r} here.{hint} Choose from: {', '.join(['auto', 'cpu', *gpus])}.")
+        raise InputError(
+            f"PyTorch sees no device {name!r} here.{hint} Choose from: {', '.join(['auto', 'cpu', *gpus])}."
+        )
     return describe(torch.device(name))
 
 

@@ -1,5 +1,6 @@
 """What the layers ask of a backend."""
 
+from collections.abc import Hashable
 from typing import Protocol
 
 import torch
@@ -10,7 +11,7 @@ from narrowcast.quant.scaling import Delayed
 from narrowcast.recipes import Cast
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     """Every matmul is a × bᵀ: both operands have the contraction axis last."""
 
     @property

@@ -51,7 +51,9 @@ def _random(*shapes: tuple[int, ...]) -> list[Tensor]:
     return [torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu") for shape in shapes]
 
 
-def _compare(path: str, run: Callable[..., Results], inputs: list[Tensor], backend: Backend, device: torch.device) -> float:
+def _compare(
+    path: str, run: Callable[..., Results], inputs: list[Tensor], backend: Backend, device: torch.device
+) -> float:
     if device.type == "meta":
         return 0.0
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
@@ -67,7 +69,9 @@ def _compare(path: str, run: Callable[..., Results], inputs: list[Tensor], backe
     return max(errors.values())
 
 
-def _matmuls(recipe: Recipe, ends: list[int] | None, backend: Backend, x: Tensor, weight: Tensor, grad: Tensor) -> Results:
+def _matmuls(
+    recipe: Recipe, ends: list[int] | None, backend: Backend, x: Tensor, weight: Tensor, grad: Tensor
+) -> Results:
     results: Results = {}
 
     def both_ways(name: str, tensor: Tensor, operand: Operand, frozen_scale: float) -> list[Quantized]:

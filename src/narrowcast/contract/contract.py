@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from narrowcast.contract.settings import GROUPS, Adam, Control, Group, Inputs, Numerics, Schedule, Shape, Validity, Values
+from narrowcast.contract.settings import (
+    GROUPS,
+    Adam,
+    Control,
+    Group,
+    Inputs,
+    Numerics,
+    Schedule,
+    Shape,
+    Validity,
+    Values,
+)
 from narrowcast.hardware import Device
 from narrowcast.sites import Site
 from narrowcast.storage import digest
@@ -53,7 +64,7 @@ class Contract(Group):
 
     @property
     def terms(self) -> dict[str, Any]:
-        """What decides the training. Names, paths and placement do not: the same recipes by other rules are the same."""
+        """What decides the training. Names, paths and placement do not, nor by which rule a site got its recipe."""
         return {
             "model": self.model.model_dump(mode="json"),
             "recipes": {site.name: site.recipe for site in self.sites},

@@ -25,7 +25,9 @@ def resolve(request: Request, device: Device, content: Content, policy: Layer | 
     attention = attention_named(precision.attention)
     if attention.head_dims is not None and model.head_dim not in attention.head_dims:
         takes = " or ".join(map(str, attention.head_dims))
-        raise InputError(f"{body} has head_dim {model.head_dim}; {attention.name} takes {takes}. Use --attention flash.")
+        raise InputError(
+            f"{body} has head_dim {model.head_dim}; {attention.name} takes {takes}. Use --attention flash."
+        )
     sites = tuple(_sites(model, precision, device, control.backend))
     attention_backend, attention_reason = _attention_backend(precision, device, control.backend)
 

@@ -15,8 +15,9 @@ def headline(contract: Contract) -> str:
     linear = contract.precision.linear
     backends = sorted({site.backend for site in contract.sites if site.recipe == linear}) or ["unused"]
     rules = f", {len(contract.precision.rules)} rule(s)" if contract.precision.rules else ""
+    parameters = parameter_count(contract.model)
     return (
-        f"{contract.body} ({contract.size}, {parameter_count(contract.model):,} parameters) on {contract.device.model}\n"
+        f"{contract.body} ({contract.size}, {parameters:,} parameters) on {contract.device.model}\n"
         f"profile {contract.profile}: linears {linear} ({', '.join(backends)}){rules}, "
         f"attention {contract.precision.attention} ({contract.attention_backend})"
     )

@@ -35,6 +35,6 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
         """x: [batch, sequence, width]."""
-        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in self.qkv(x))
+        q, k, v = (torch.unflatten(part, -1, (-1, self.head_dim)) for part in self.qkv(x))
         mixed = self.core(_rotate(self.q_norm(q), rotary), _rotate(self.k_norm(k), rotary), v)
         return self.out(mixed.flatten(2))[0]

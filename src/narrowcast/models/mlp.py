@@ -41,7 +41,7 @@ class Mixture(nn.Module):
 
         copies = tokens[:, None].expand(-1, self.top_k, -1).flatten(0, 1)
         seated = tokens.new_zeros(rows, tokens.shape[-1]).index_copy(0, slots, copies)
-        answers = self.experts(seated, ends).index_select(0, slots).unflatten(0, choices.shape)
+        answers = self.experts(seated, ends).index_select(0, slots).view(*choices.shape, -1)
         shares = (weights / weights.sum(-1, keepdim=True)).to(x.dtype)
         balance = experts * (counts / choices.numel() * probabilities.mean(0)).sum()
         return (answers * shares[..., None]).sum(1).view_as(x), balance

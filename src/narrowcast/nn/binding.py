@@ -77,7 +77,13 @@ class Binding:
         self._cached, self._cached_from = None, (0, -1)
 
     def multiply(
-        self, matmul: str, a: Quantized, b: Quantized, dtype: torch.dtype, ends: Tensor | None, bias: Tensor | None = None
+        self,
+        matmul: str,
+        a: Quantized,
+        b: Quantized,
+        dtype: torch.dtype,
+        ends: Tensor | None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Run one of the three matmuls, a × bᵀ, and count it by what it was really given."""
         self.tallies[matmul].add(matmul_label(self.backend.name, a.cast, b.cast))

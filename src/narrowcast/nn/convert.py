@@ -119,7 +119,7 @@ def _check_arguments(model: object, recipe: str, optimizer: object, rules: objec
 
 def _adopt(layer: nn.Linear, choice: Choice, binding: Binding, backend: str) -> NarrowLinear:
     """Change the layer's class, not the layer: whoever refers to it, or has hooked it, still does."""
-    layer.__class__ = _narrow_class(type(layer))
+    layer.__class__ = _narrow_class(type(layer))  # type: ignore[arg-type]
     assert isinstance(layer, NarrowLinear)
     layer.binding, layer.choice, layer.requested_backend = binding, choice, backend
     return layer

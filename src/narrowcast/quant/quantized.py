@@ -38,7 +38,9 @@ class Quantized:
         return (values if self.scale is None else values.mul_(self.scale)).to(dtype)
 
 
-def encode(x: Tensor, element: str, scaled: bool, frozen: Tensor | None, pending: Tensor | None) -> tuple[Tensor, Tensor]:
+def encode(
+    x: Tensor, element: str, scaled: bool, frozen: Tensor | None, pending: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The FP8 elements and the scale of `x` ([rows, columns] or [experts, rows, columns]). See `Delayed`."""
     largest = FORMATS[element].max
     amax = amax_of(x)

@@ -44,7 +44,9 @@ def cast(x: Tensor, format: str) -> Tensor:
     limit = element.max if element.narrow else 2 * FORMATS["fp32"].max
     rounded = round_to_grid(wide.clamp(-limit, limit), element)
     overflowed = wide.isinf() | (rounded.abs() > element.max)
-    return rounded.masked_fill_(overflowed, torch.inf if element.has_infinity else torch.nan).copysign_(wide).to(x.dtype)
+    return (
+        rounded.masked_fill_(overflowed, torch.inf if element.has_infinity else torch.nan).copysign_(wide).to(x.dtype)
+    )
 
 
 def floating(x: Tensor, function: str) -> Tensor:

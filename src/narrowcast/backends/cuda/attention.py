@@ -18,27 +18,37 @@ _OWN = 128
 @dataclass(frozen=True)
 class _Sweep:
     tokens: int
-    stages: int
+    registers: int | None = None
+    """A cap for each thread. At 128 two programs share a multiprocessor, and can overlap softmax and matmul."""
 
 
-# By head_dim: the largest that fit Hopper's registers and shared memory. `doctor --target sm_90` checks them.
+# By head_dim: chosen to fit Hopper's registers and shared memory. `doctor --target sm_90` checks them.
 _SWEEPS = {
-    kernels.forward_kernel: {64: _Sweep(64, 3), 256: _Sweep(64, 2)},
-    kernels.query_grad_kernel: {64: _Sweep(64, 3), 256: _Sweep(32, 2)},
-    kernels.key_value_grad_kernel: {64: _Sweep(32, 3), 256: _Sweep(32, 2)},
+    kernels.forward_kernel: {64: _Sweep(64, registers=128), 256: _Sweep(64)},
+    kernels.query_grad_kernel: {64: _Sweep(32, registers=128), 256: _Sweep(32)},
+    kernels.key_value_grad_kernel: {64: _Sweep(64), 256: _Sweep(32)},
 }
 _BOTH_GRADIENTS_FIT = 64
 """Above this head_dim, K's and V's gradients would not fit in the registers together, and each takes a launch."""
 
 
-def _run(kernel: Any, owned_heads: int, q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor, *rest: Tensor | None) -> None:
+def _run(
+    kernel: Any,
+    owned_heads: int,
+    q: Tensor,
+    q_scales: Tensor,
+    k: Tensor,
+    k_scales: Tensor,
+    v: Tensor,
+    *rest: Tensor | None,
+) -> None:
     batch, heads, length, dim = q.shape
     sweep = _SWEEPS[kernel][dim]
     launch(
-        kernel, (batch * owned_heads * tiles(length, _OWN),), q, q_scales, k, k_scales, v, *rest,
-        length, heads, v.stride(1),
-        SHARE=heads // k.shape[1], SCORE=math.log2(math.e) * UNPACKED_STEP**2 / math.sqrt(dim), DIM=dim,
-        OWN=_OWN, SWEEP=sweep.tokens, num_warps=8, num_stages=sweep.stages,
+        kernel, (batch * owned_heads * tiles(length, _OWN),), q, q_scales, k, k_scales, v, *rest, length,
+        HEADS=heads, SHARE=heads // k.shape[1], DIM=dim, V_STRIDE=v.stride(1),
+        SCORE=math.log2(math.e) * UNPACKED_STEP**2 / dim**0.5,
+        OWN=_OWN, SWEEP=sweep.tokens, num_warps=8, num_stages=3, maxnreg=sweep.registers,
     )  # fmt: skip
 
 

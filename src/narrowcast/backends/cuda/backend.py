@@ -45,7 +45,9 @@ class Cuda(CudaStock):
         if not cast.element.narrow:
             return super().quantize(x, cast, delayed, rows, columns)
         frozen, pending = (None, None) if delayed is None else (delayed.frozen, delayed.pending)
-        by_rows, by_columns, scale = cast_fp8(x, cast.element.name, cast.scaling != "none", frozen, pending, rows, columns)
+        by_rows, by_columns, scale = cast_fp8(
+            x, cast.element.name, cast.scaling != "none", frozen, pending, rows, columns
+        )
         *stack, height, width = x.shape
         return (
             Quantized(by_rows, scale, cast, (*stack, height, width)) if rows else None,
@@ -63,6 +65,11 @@ class Cuda(CudaStock):
         if out.shape != (height, width):
             out = out[:height, :width].clone(memory_format=torch.contiguous_format)
         return (out if bias is None or fused is not None else out + bias).to(dtype)
+
+    def multiplicands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
+        """By PyTorch's own conversion, which keeps NaN: the Triton cast leaves that in the elements."""
+        dtype = torch.bfloat16 if a.cast.element.narrow or b.cast.element.narrow else a.data.dtype
+        return a.elements.to(dtype), b.elements.to(dtype)
 
     def grouped_operands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         return self.multiplicands(a, b) if a.scale is None or b.scale is None else (a.elements, b.elements)

@@ -18,7 +18,7 @@ from narrowcast.quant.rounding import DTYPES
 ALIGNMENT = 16
 """cuBLAS wants both sides of an FP8 matrix to be multiples of this, so the cast pads them with zeros."""
 
-_TILE = {"TILE_ROWS": 128, "TILE_COLUMNS": 64, "num_warps": 8}
+_TILE = {"TILE_ROWS": 64, "TILE_COLUMNS": 64, "num_warps": 8}
 _PARTIALS = 1024
 _MIN_SCALE_BITS = tl.constexpr(torch.tensor(scaling.MIN_SCALE, device="cpu").view(torch.int32).item())
 INFINITY_BITS = tl.constexpr(0x7F800000)

@@ -65,7 +65,7 @@ def unpack_kernel(
 
 
 def pack(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """x [batch, length, heads, dim] → its packed bytes, its scales and its E4M3 copy, all [batch, heads, length, ...]."""
+    """x [batch, length, heads, dim] → its packed bytes, scales and E4M3 copy, all [batch, heads, length, ...]."""
     batch, length, heads, dim = x.shape
     packed = x.new_empty((batch, heads, length, dim // 2), dtype=torch.uint8)
     scales = x.new_empty((batch, heads, length), dtype=torch.float32)

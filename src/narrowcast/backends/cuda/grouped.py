@@ -74,7 +74,7 @@ def grouped_matmul(
     a: Tensor, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None, ends: Tensor,
     dtype: torch.dtype, fast: bool, wide_tiles: bool,
 ) -> Tensor:  # fmt: skip
-    """See `Backend.grouped_matmul`. A stack `b` has a scale for each expert. `wide_tiles` takes 150 KB of shared memory."""
+    """See `Backend.grouped_matmul`. A stack has a scale for each expert. Wide tiles take 144 KB of shared memory."""
     out = empty_grouped(a, b, ends, dtype)
     (height, width), size = out.shape[-2:], a.element_size()
     promoting = size == 1 and not fast

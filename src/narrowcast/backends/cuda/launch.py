@@ -36,6 +36,7 @@ def recorded_launches() -> Iterator[list[Launch]]:
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
+    options["enable_fp_fusion"] = True  # said outright, since Triton's default is changing
     if first.is_meta or isinstance(first, FakeTensor):
         if (launches := _recording.get()) is not None:
             launches.append(Launch(kernel, (first, *rest), options))

@@ -1,0 +1,98 @@
+"""Compiling recorded launches for a GPU that is not here, and reading what the compiler made of them."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+
+from narrowcast.backends.cuda.launch import Launch
+from narrowcast.errors import CheckError
+from narrowcast.hardware import Target
+from narrowcast.quant.rounding import DTYPES
+
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_FP8_MATMULS = {8: r"mma\.sync\S*\.e[45]m[23]", 9: r"wgmma\S*\.e[45]m[23]", 10: r"tcgen05\.mma\S*kind::f8f6f4"}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    name: str
+    shared_bytes: int
+    spill_bytes: int
+    registers: int
+    fp8_matmul: bool
+    """Whether it has this generation's FP8 tensor-core instruction: WGMMA on Hopper."""
+    problems: tuple[str, ...]
+    ptx: str
+
+
+@dataclass(frozen=True)
+class _AbsentGpu:
+    """As much of a Triton driver as compiling needs. Triton files compiled kernels by device, hence the number."""
+
+    architecture: int
+
+    def get_current_device(self) -> int:
+        return -self.architecture
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+def compile_launches(launches: Iterable[tuple[str, Launch]], target: Target) -> Iterator[Compiled]:
+    """Each distinct kernel among launches, which come with a word on where they were seen."""
+    if triton.knobs.runtime.interpret:
+        raise CheckError("Triton's interpreter compiles nothing. Unset TRITON_INTERPRET.")
+    gpu, seen = _AbsentGpu(10 * target.capability[0] + target.capability[1]), set()
+    previous = triton.runtime.driver._active
+    triton.runtime.driver.set_active(gpu)
+    try:
+        for where, launch in launches:
+            kernel = launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
+            if kernel.hash not in seen:
+                seen.add(kernel.hash)
+                yield _inspect(f"{len(seen):02d}-{_name(launch)}-{where}", launch, kernel, gpu, target)
+    finally:
+        triton.runtime.driver.set_active(previous)
+
+
+def _name(launch: Launch) -> str:
+    dtypes = [_DTYPE_NAMES.get(x.dtype) for x in launch.arguments[:3] if isinstance(x, torch.Tensor)]
+    return "-".join([launch.kernel.__name__.removesuffix("_kernel"), *dict.fromkeys(filter(None, dtypes))])
+
+
+def _inspect(name: str, launch: Launch, kernel: Any, gpu: _AbsentGpu, target: Target) -> Compiled:
+    ptx, shared = kernel.asm["ptx"], kernel.metadata.shared
+    log = _assemble(ptx, gpu.architecture)
+    spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    registers = max(map(int, re.findall(r"Used (\d+) registers", log)))
+    fp8_matmul = bool(re.search(_FP8_MATMULS.get(target.capability[0], _FP8_MATMULS[8]), ptx))
+    # Every kernel whose first argument is FP8 multiplies it. Triton would fall back to FP16 without a word.
+    claims_fp8 = launch.arguments[0].dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    faults = {
+        f"needs {shared:,} bytes of shared memory, of {target.shared_bytes:,}": shared > target.shared_bytes,
+        f"spills {spilled} bytes": spilled > 0,
+        "has no FP8 tensor-core instruction": claims_fp8 and not fp8_matmul,
+        "has its WGMMAs serialized by ptxas": "serialized" in log,
+    }
+    return Compiled(name, shared, spilled, registers, fp8_matmul, tuple(k for k, found in faults.items() if found), ptx)
+
+
+def _assemble(ptx: str, architecture: int) -> str:
+    """What ptxas says of the code, which Triton does not pass on."""
+    name = re.findall(r"\.target (\w+)", ptx)[0]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [get_ptxas(architecture).path, "-v", f"--gpu-name={name}", "kernel.ptx"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr

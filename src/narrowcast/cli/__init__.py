@@ -1,0 +1,44 @@
+"""The `narrowcast` command. Each subcommand imports what it needs when it runs, so that `--help` answers at once."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import narrowcast
+from narrowcast.cli.bench import bench
+from narrowcast.cli.doctor import doctor
+from narrowcast.cli.resolve import resolve
+from narrowcast.cli.sample import sample
+from narrowcast.cli.train import train
+from narrowcast.errors import InputError, NarrowcastError
+from narrowcast.storage import to_json
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (train, resolve, sample, doctor, bench):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"narrowcast {narrowcast.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train transformers in narrow floating-point formats, chosen per body and per layer."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit status: 0 done, 1 a run or a check failed, 2 bad input."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        app(arguments, prog_name="narrowcast")
+    except NarrowcastError as error:
+        print(f"narrowcast: {error}", file=sys.stderr)
+        if "--json" in arguments:
+            print(to_json({"error": str(error)}))
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,27 @@
+from typing import Annotated
+
+from typer import Option
+
+from narrowcast.cli.options import DeviceName, Json, answer
+from narrowcast.contract.bodies import BODIES, SIZES
+from narrowcast.errors import one_of
+
+SECTIONS = ("cast", "linear", "attention", "step")
+
+
+def bench(
+    body: Annotated[str, Option(help=f"Whose step and attention to time: {', '.join(BODIES)} or all.")] = "all",
+    size: Annotated[str | None, Option(help="tiny or base. Default: what the device suits.")] = None,
+    only: Annotated[list[str] | None, Option(help=f"Just {', '.join(SECTIONS)}; repeatable.")] = None,
+    device: DeviceName = "auto",
+    minutes: Annotated[float, Option(min=0, help="Start no row that would end after this long.")] = 8.0,
+    as_json: Json = False,
+) -> None:
+    """Time BF16 against FP8, interleaved in one run, beside torchao where it is installed."""
+    bodies = list(BODIES) if one_of("body", body, [*BODIES, "all"]) == "all" else [body]
+    sections = [one_of("section", name, SECTIONS) for name in only or SECTIONS]
+    size = size and one_of("size", size, SIZES)
+    from narrowcast.measure.bench.suite import run_suite
+
+    results = run_suite(device, sections, bodies, size, seconds=60 * minutes)
+    answer(as_json, results.as_json(), results.as_text(), results.ok)

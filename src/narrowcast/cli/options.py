@@ -1,0 +1,69 @@
+"""The options that several commands share, and how every command answers."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from narrowcast.contract.bodies import BODIES, PROFILES
+from narrowcast.contract.request import Request, read_request
+from narrowcast.recipes import ATTENTIONS, RECIPES
+from narrowcast.storage import to_json
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
+DeviceName = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Run = Annotated[Path, Argument(help="A folder that train wrote.", show_default=False)]
+
+
+def answer(as_json: bool, fields: dict[str, Any], text: str, ok: bool = True) -> None:
+    print(to_json(fields, indent=2) if as_json else text)
+    if not ok:
+        raise typer.Exit(1)
+
+
+def _request(
+    config: Annotated[Path | None, Argument(help="A TOML file of settings. Flags override it.")] = None,
+    body: Annotated[str | None, Option(help=f"{', '.join(BODIES)}, or one that the file defines.")] = None,
+    size: Annotated[str | None, Option(help="tiny or base. Default: what the device suits.")] = None,
+    data: Annotated[
+        list[str] | None, Option(help="A corpus; repeatable. Default: Python's own docs and source.")
+    ] = None,
+    tokenizer: Annotated[str | None, Option(help="Default: bytes.")] = None,
+    steps: Annotated[int | None, Option(help="Optimizer steps.")] = None,
+    seed: Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")] = None,
+    profile: Annotated[str | None, Option(help=f"{', '.join(PROFILES)}.")] = None,
+    linear: Annotated[str | None, Option(help=f"The linears' recipe: {', '.join(RECIPES)}.")] = None,
+    attention: Annotated[str | None, Option(help=f"{' or '.join(ATTENTIONS)}.")] = None,
+    backend: Annotated[str | None, Option(help="auto, native (refuse to emulate) or emulated.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    compile: Annotated[bool | None, Option(help="Compile each block. Default: on a GPU only.")] = None,
+    recompute: Annotated[bool | None, Option(help="Recompute each block in backward, to save memory.")] = None,
+    microbatch: Annotated[int | None, Option(help="Sequences in one forward pass.")] = None,
+    sequence: Annotated[int | None, Option(help="Tokens in one sequence.")] = None,
+    accumulation: Annotated[str | None, Option(help="Microbatches a step; 1,2,4 is a ramp in equal stages.")] = None,
+    ledger: Annotated[str | None, Option(help="The folder for evidence. Recorded, but not yet read.")] = None,
+    out: Annotated[str | None, Option(help="The run's folder. Default: a new one under runs/.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any key of the file; repeatable.")
+    ] = None,
+) -> Request:
+    flags = {key: value for key, value in locals().items() if key not in ("config", "assignments")}
+    return read_request(config, flags | {"data": data or None}, assignments or ())
+
+
+def takes_request(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options above, read into its first parameter."""
+    shared = inspect.signature(_request).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        command(_request(**{name: options.pop(name) for name in shared}), **options)
+
+    run.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*shared.values(), *own)}
+    return run

@@ -1,0 +1,12 @@
+from narrowcast.cli.options import Json, answer, takes_request
+from narrowcast.contract import show
+from narrowcast.contract.request import Request
+
+
+@takes_request
+def resolve(request: Request, as_json: Json = False) -> None:
+    """Show the contract that train would run: each setting with its source, and each site."""
+    from narrowcast.train.launch import prepare
+
+    contract, _ = prepare(request)
+    answer(as_json, show.as_json(contract), show.as_text(contract))

@@ -1,0 +1,1 @@
+"""Checking and timing what a device runs."""

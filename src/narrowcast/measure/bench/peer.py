@@ -1,0 +1,51 @@
+"""torchao's per-tensor FP8, put to the same work as ours. It emulates wherever we do."""
+
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.hardware import Device
+from narrowcast.models.decoder import Decoder
+from narrowcast.models.projections import Projections
+from narrowcast.recipes import RECIPES
+
+NAME = "torchao"
+
+
+def installed() -> bool:
+    return find_spec(NAME) is not None
+
+
+def cast(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Both orientations, as its linear layer needs them."""
+    from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+    from torchao.float8.float8_training_tensor import LinearMMConfig
+
+    data = hp_tensor_to_float8_dynamic(x, torch.float8_e4m3fn, LinearMMConfig())._data
+    return data, data.T.contiguous()
+
+
+def linear(weight: nn.Parameter, device: Device) -> nn.Module:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = weight
+    config = Float8LinearConfig(emulate=device.why_not_recipe(RECIPES["fp8"]) is not None)
+    return convert_to_float8_training(layer, config=config)
+
+
+class _Group(nn.Module):
+    def __init__(self, widths: list[int], layer: nn.Module) -> None:
+        super().__init__()
+        self.widths, self.layer = widths, layer
+
+    def forward(self, x: Tensor, ends: None) -> Tensor:
+        return self.layer(x)
+
+
+def adopt(model: Decoder, device: Device) -> None:
+    """Hand a dense decoder's blocks over to torchao, with their sites grouped as ours are."""
+    for module in list(model.modules()):
+        if isinstance(module, Projections):
+            module.groups = nn.ModuleList(_Group(g.widths, linear(g.weight, device)) for g in module.groups)  # type: ignore[arg-type]

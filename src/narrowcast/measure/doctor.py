@@ -1,0 +1,120 @@
+"""What a device runs natively, why not the rest, and whether its native paths are sound."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from narrowcast.backends import selfcheck
+from narrowcast.backends.device import find_device
+from narrowcast.backends.select import attention_backend, linear_backend
+from narrowcast.errors import InputError, first_line
+from narrowcast.hardware import Device, Target
+from narrowcast.recipes import ATTENTIONS, RECIPES, AttentionKind, Recipe
+from narrowcast.tables import table
+from narrowcast.train.process import engine
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    device: Device
+    checks: list[Check]
+    kernels: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks) and not any(kernel["problems"] for kernel in self.kernels)
+
+    @property
+    def paths(self) -> list[dict[str, str]]:
+        reasons = {name: self.device.why_not_recipe(recipe) for name, recipe in RECIPES.items()}
+        reasons |= {name: self.device.why_not_attention(kind) for name, kind in ATTENTIONS.items()}
+        return [
+            {"name": n, "backend": "emulated" if why else "native", "reason": why or ""} for n, why in reasons.items()
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, "engine": engine(), "paths": self.paths, **asdict(self)}
+
+    def as_text(self) -> str:
+        parts = [
+            f"{self.device.model}; {', '.join(f'{name} {version}' for name, version in engine().items())}",
+            table(["path", "runs", "why not natively"], (list(path.values()) for path in self.paths)),
+            table(["check", "result", "detail"], ((c.name, "ok" if c.ok else "FAILED", c.detail) for c in self.checks)),
+        ]
+        if self.kernels:
+            columns = ["name", "shared_bytes", "registers", "spill_bytes", "fp8_matmul"]
+            rows = ([*(k[column] for column in columns), "; ".join(k["problems"]) or "ok"] for k in self.kernels)
+            parts += [table([*columns, "result"], rows), "These kernels were compiled, not run."]
+        return "\n\n".join([*parts, "All checks passed." if self.ok else "Some checks FAILED."])
+
+
+def examine_device(name: str) -> Findings:
+    device = find_device(name)
+    return Findings(device, list(_self_checks(device)))
+
+
+def _self_checks(device: Device) -> Iterator[Check]:
+    where = torch.device(device.name)
+
+    def matmuls(recipe: Recipe, experts: bool) -> float:
+        check = selfcheck.check_experts if experts else selfcheck.check_linear
+        return check(linear_backend("native", recipe, device, experts), recipe, where)
+
+    def attention(kind: AttentionKind, head_dim: int) -> float:
+        return selfcheck.check_attention(attention_backend("native", kind, head_dim, device), head_dim, where)
+
+    checks: dict[str, Callable[[], float]] = {}
+    for recipe in RECIPES.values():
+        if device.why_not_recipe(recipe) is None:
+            checks[f"{recipe.name} linear"] = partial(matmuls, recipe, False)
+            checks[f"{recipe.name} experts"] = partial(matmuls, recipe, True)
+    for kind in ATTENTIONS.values():
+        if device.why_not_attention(kind) is None:
+            checks |= {f"{kind.name} at head_dim {dim}": partial(attention, kind, dim) for dim in kind.head_dims or ()}
+    for name, check in checks.items():
+        try:
+            yield Check(name, True, f"within {check():.2%} of the emulated backend")
+        except Exception as error:  # a driver or a compiler can raise anything, and the other paths still matter
+            yield Check(name, False, first_line(error))
+
+
+def examine_target(target: Target, out: Path | None) -> Findings:
+    if find_spec("triton") is None:
+        raise InputError("Compiling for a target needs Triton, which is not installed. Run: pip install triton")
+    os.environ.pop("TRITON_INTERPRET", None)
+    from narrowcast.backends.cuda.offline import compile_launches
+    from narrowcast.measure.rehearsal import REHEARSALS
+
+    if out is not None:
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
+    checks, launches = [], []
+    for rehearsal in REHEARSALS:
+        try:
+            seen = rehearsal.run(target.device)
+        except RuntimeError as error:
+            checks.append(Check(f"layouts of {rehearsal.name}", False, first_line(error)))
+        else:
+            checks.append(Check(f"layouts of {rehearsal.name}", True, f"{len(seen)} Triton launches, no host sync"))
+            launches += [(rehearsal.name, launch) for launch in seen]
+    kernels = [asdict(kernel) for kernel in compile_launches(launches, target)]
+    for kernel in kernels:
+        ptx = kernel.pop("ptx")
+        if out is not None:
+            (out / f"{kernel['name']}.ptx").write_text(ptx)
+    return Findings(target.device, checks, kernels)
