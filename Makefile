@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# On a machine with a GPU, `make train CONSTRAINTS=` lets pip choose the torch that suits it.
+CONSTRAINTS ?= constraints.txt
+INSTALL := $(BIN)/pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
+
+.PHONY: train test lint
+
+train: .venv/installed
+	$(BIN)/narrowcast train $(ARGS)
+
+# One thread a worker: PyTorch's threads spin while they wait, and starve each other when cores are shared.
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+lint: .venv/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-test: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[test]'
+	touch $@ .venv/installed

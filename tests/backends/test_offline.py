@@ -1,0 +1,65 @@
+"""Compiling for GPUs that are not here. Each case is a process of its own, without the interpreter."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.kernels
+COMPILING = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+
+
+def doctor(*arguments):
+    done = subprocess.run([sys.executable, "-m", "narrowcast", "doctor", "--json", *arguments], capture_output=True)
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+    return json.loads(done.stdout)
+
+
+def test_every_kernel_compiles_for_hopper_within_its_limits(tmp_path):
+    found = doctor("--target", "sm_90", "--out", str(tmp_path))
+    assert found["ok"]
+    kinds = set()
+    for kernel in found["kernels"]:
+        _, kind, operand, *_ = kernel["name"].split("-")
+        kinds.add(kind)
+        ptx = (tmp_path / f"{kernel['name']}.ptx").read_text()
+        assert kernel["shared_bytes"] <= 227 * 1024
+        assert kernel["spill_bytes"] == 0
+        if kind in ("forward", "query_grad", "key_value_grad", "grouped") and operand in ("e4m3", "e5m2"):
+            assert re.search(rf"wgmma\.mma_async\S*\.{operand}\.e4m3", ptx), kernel["name"]
+            assert "mma.sync" not in ptx
+        if kind == "cast":
+            assert not re.search(r"(min|max)\.NaN", ptx)
+    assert kinds == {"amax", "cast", "grouped", "pack", "unpack", "forward", "query_grad", "key_value_grad"}
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_100"])
+def test_the_fp8_kernels_compile_for_other_generations(target):
+    found = doctor("--target", target)
+    assert any(kernel["fp8_matmul"] for kernel in found["kernels"])
+    assert {path["name"]: path["backend"] for path in found["paths"]}["packed_fp4"] == "emulated"
+
+
+def test_bad_kernels_are_found_out():
+    program = """
+        import dataclasses, json
+        from narrowcast.backends.cuda.offline import compile_launches
+        from narrowcast.hardware import TARGETS
+        from narrowcast.measure.rehearsal import Rehearsal
+
+        hopper = TARGETS["sm_90"]
+        good = next(x for x in Rehearsal("", {"body": "moe"}).run(hopper.device) if "IMPRECISE" in x.options)
+        faults = [{"TILE_N": 32, "IMPRECISE": 0}, {"num_stages": 5}, {"TILE_N": 128, "IMPRECISE": 128, "maxnreg": 96}]
+        bad = [("", dataclasses.replace(good, options=good.options | fault)) for fault in faults]
+        print(json.dumps([" ".join(kernel.problems) for kernel in compile_launches(bad, hopper)]))
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, env=COMPILING)
+    assert done.returncode == 0, done.stderr.decode()
+    no_wgmma, oversized, spilling = json.loads(done.stdout)
+    assert "no FP8 tensor-core instruction" in no_wgmma
+    assert "shared memory" in oversized
+    assert "spills" in spilling

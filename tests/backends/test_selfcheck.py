@@ -1,0 +1,47 @@
+"""A native path that is quietly wrong is stopped before its first use."""
+
+import pytest
+import torch
+from support import small
+from torch import nn
+
+import narrowcast as nc
+from narrowcast.backends import selfcheck
+from narrowcast.backends.cuda import attention, backend
+from narrowcast.models.decoder import Decoder
+
+
+@pytest.fixture(autouse=True)
+def _first_use():
+    for check in (selfcheck.check_linear, selfcheck.check_experts, selfcheck.check_attention):
+        check.cache_clear()
+
+
+def test_a_matmul_with_zero_gradients(native, monkeypatch):
+    scaled_mm = torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: scaled_mm(*a, **k) * k["use_fast_accum"])
+    layer = nn.Linear(16, 16, device=native.name)
+    with pytest.raises(nc.CheckError, match=r"fp8 linear .* input gradient is off by 100"):
+        nc.convert(layer, "fp8")
+    assert type(layer) is nn.Linear
+
+
+def test_experts_that_give_nan(native, monkeypatch):
+    grouped = backend.grouped_matmul
+    monkeypatch.setattr(backend, "grouped_matmul", lambda *a: grouped(*a) * torch.nan)
+    with pytest.raises(nc.CheckError, match="fp8_delayed experts"):
+        Decoder(small.contract(native, body="moe"))
+
+
+def test_attention_with_no_key_gradient(native, monkeypatch):
+    real = attention._backward
+    monkeypatch.setattr(attention, "_backward", lambda *a: tuple(g * (n != 1) for n, g in enumerate(real(*a))))
+    with pytest.raises(nc.CheckError, match="K gradient"):
+        Decoder(small.contract(native, body="edge"))
+
+
+def test_a_sound_path_passes_and_leaves_the_random_stream_alone(native):
+    layer, before = nn.Linear(16, 16, device=native.name), torch.get_rng_state()
+    assert nc.convert(layer, "fp8_delayed").sites[0].backend == "native"
+    assert selfcheck.check_linear.cache_info().misses == 1
+    assert torch.equal(torch.get_rng_state(), before)

@@ -1,0 +1,63 @@
+import dataclasses
+import os
+
+import pytest
+import torch
+
+HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+if not HOPPER:
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+    from support import interpreter
+
+    interpreter.mend()
+
+from narrowcast.backends import device as devices  # noqa: E402
+from narrowcast.data.builtin import builtin_texts  # noqa: E402
+from narrowcast.hardware import Device  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "native" in item.fixturenames or "either" in item.fixturenames:
+            item.add_marker(pytest.mark.kernels)
+        if item.get_closest_marker("gpu") and not HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _same_on_every_machine(monkeypatch):
+    """Seeded, and multiplying in FP32 whatever instructions this CPU has."""
+    torch.manual_seed(0)
+    describe = devices.describe
+    monkeypatch.setattr(devices, "describe", lambda d: dataclasses.replace(describe(d), bf16=d.type == "cuda"))
+
+
+@pytest.fixture
+def native(monkeypatch):
+    """A device with the CUDA backend: the GPU, or else the CPU with the kernels in the interpreter."""
+    if HOPPER:
+        return devices.find_device("cuda")
+    device = Device("cpu", "interpreted Hopper", bf16=True, capability=(9, 0), triton=True)
+    monkeypatch.setattr(devices, "describe", lambda _: device)
+    return device
+
+
+@pytest.fixture(params=["emulated", "native"])
+def either(request):
+    """Runs a test on a device of each backend."""
+    return request.getfixturevalue("native") if request.param == "native" else devices.find_device("cpu")
+
+
+@pytest.fixture
+def where(either):
+    """The same, with new tensors made on that device."""
+    with torch.device(either.name):
+        yield either
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """60 KB of English: the start of Python's language reference."""
+    path = tmp_path_factory.mktemp("corpus") / "reference.txt"
+    path.write_text("\n".join(builtin_texts())[:60_000], "utf-8")
+    return path

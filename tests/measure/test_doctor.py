@@ -1,0 +1,29 @@
+import torch
+from support.small import narrowcast
+
+from narrowcast.backends import selfcheck
+
+
+def test_a_cpu_is_told_why_it_emulates():
+    found = narrowcast("doctor", "--device", "cpu", "--json").json
+    assert found["ok"]
+    assert {path["name"] for path in found["paths"] if path["backend"] == "native"} == {"fp32", "flash"}
+    assert all(path["reason"] for path in found["paths"] if path["backend"] == "emulated")
+
+
+def test_every_native_path_is_checked_and_a_broken_one_exits_1(native, monkeypatch):
+    sound = narrowcast("doctor", "--json")
+    assert (sound.status, len(sound.json["checks"])) == (0, 6 * 2 + 2)
+    selfcheck.check_linear.cache_clear()
+    scaled_mm = torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: 0 * scaled_mm(*a, **k))
+    broken = narrowcast("doctor", "--json")
+    assert broken.status == 1
+    assert [check["name"] for check in broken.json["checks"] if not check["ok"]] == [
+        f"{recipe} linear" for recipe in ("fp8", "fp8_delayed", "fp8_unscaled", "fp8_naive")
+    ]
+
+
+def test_an_unknown_target_or_device_is_refused():
+    assert "Did you mean sm_90?" in narrowcast("doctor", "--target", "sm90").err
+    assert narrowcast("doctor", "--device", "cuda:99").status == 2

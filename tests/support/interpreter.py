@@ -1,0 +1,62 @@
+"""Triton's interpreter, mended so that it rounds as a GPU does.
+
+As shipped it misrounds casts to FP8, truncates to BF16 and does BF16 arithmetic on the raw bits. The kernels stay as
+they are: only the interpreter's primitives are routed through ml_dtypes.
+"""
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+# What each is to numpy, and the integers that the interpreter stores it as.
+NARROW = {
+    tl.bfloat16: (ml_dtypes.bfloat16, np.uint16),
+    tl.float8e4nv: (ml_dtypes.float8_e4m3fn, np.uint8),
+    tl.float8e5: (ml_dtypes.float8_e5m2, np.uint8),
+}
+
+
+def widened(handle):
+    if handle.dtype.scalar not in NARROW:
+        return handle
+    return TensorHandle(handle.data.view(NARROW[handle.dtype.scalar][0]).astype(np.float32), tl.float32)
+
+
+def narrowed(values, dtype):
+    if dtype not in NARROW:
+        return TensorHandle(values.astype(interpreter._get_np_dtype(dtype)), dtype)
+    kind, storage = NARROW[dtype]
+    if storage is np.uint8:
+        largest = float(ml_dtypes.finfo(kind).max)
+        values = np.clip(values, -largest, largest)
+    return TensorHandle(np.asarray(values, np.float32).astype(kind).view(storage), dtype)
+
+
+def mend():
+    stock_cast, stock_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
+    stock_patch = interpreter._patch_lang_tensor
+
+    def cast(self, source, target, rounding=None):
+        if source.dtype.scalar in NARROW or target.scalar in NARROW:
+            return narrowed(widened(source).data, target.scalar)
+        return stock_cast(self, source, target)
+
+    def binary(self, left, right, operation):
+        if left.dtype.scalar not in NARROW:
+            return stock_binary(self, left, right, operation)
+        result = operation(widened(left).data, widened(right).data)
+        return TensorHandle(result, tl.int1) if result.dtype == bool else narrowed(result, left.dtype.scalar)
+
+    def dot(self, a, b, total, *_):
+        return TensorHandle(widened(a).data @ widened(b).data + total.data, total.dtype.scalar)
+
+    def patch_tensor(tensor, scope):
+        stock_patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
+    InterpreterBuilder.binary_op, InterpreterBuilder.create_dot = binary, dot
+    InterpreterBuilder.get_bf16 = lambda self, value: narrowed(np.array([value], np.float32), tl.bfloat16)
+    interpreter._patch_lang_tensor = patch_tensor
