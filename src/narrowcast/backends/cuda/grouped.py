@@ -15,7 +15,8 @@ from narrowcast.backends.opaque import opaque
 TILE_M = 128
 """Each expert's tokens start at a multiple of this, so no tile has two experts' tokens."""
 
-_TILE_K_BYTES = 128
+_TILE_K = {1: 128, 2: 64, 4: 16}
+"""By the bytes in an element."""
 _PROMOTE_EVERY = 128
 """Hopper's FP8 accumulator keeps about 14 bits. Unless speed is asked for, it is emptied into FP32 this often."""
 _BAND = tl.constexpr(8)
@@ -86,6 +87,6 @@ def grouped_matmul(
         *a.stride(), b.stride(0) if b.ndim == 3 else 0, *b.stride()[-2:],
         RAGGED_DEPTH=b.ndim == 2, EXPERTS=triton.next_power_of_2(len(ends)),
         IMPRECISE=_PROMOTE_EVERY if promoting else None,
-        TILE_M=TILE_M, TILE_N=tile_n, TILE_K=_TILE_K_BYTES // size, num_warps=8, num_stages=3,
+        TILE_M=TILE_M, TILE_N=tile_n, TILE_K=_TILE_K[size], num_warps=8, num_stages=3,
     )  # fmt: skip
     return out
