@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.backends.fused_attention import fused_attention
-from narrowcast.backends.opaque import opaque
+from narrowcast.backends.opaque import function_output, opaque
 from narrowcast.formats import E2M1
 from narrowcast.quant.quantized import Quantized, encode
 from narrowcast.quant.rounding import DTYPES, round_to_grid
@@ -77,7 +77,7 @@ class _ThroughFp4(torch.autograd.Function):
         wide = x.float()
         amax = wide.abs().amax(-1, keepdim=True)
         scale = torch.where(amax.isfinite(), scale_for(amax, E2M1.max), torch.nan)
-        return round_to_grid(wide * scale.reciprocal(), E2M1).mul_(scale).to(x.dtype)
+        return function_output(round_to_grid(wide * scale.reciprocal(), E2M1).mul_(scale).to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Functions that `torch.compile` calls as they are."""
+"""What `torch.compile` needs from the functions that it meets here."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -28,3 +28,12 @@ def opaque(
         return call
 
     return decorate
+
+
+def function_output(x: torch.Tensor) -> torch.Tensor:
+    """What an autograd.Function should return, if it may be compiled. The compiler drops the copy again.
+
+    torch 2.11 gives zero gradients, silently, when the output is the same object as one of the function's
+    intermediates, as it is after an in-place operation or a `.to` that has nothing to do.
+    """
+    return x.clone() if torch.compiler.is_compiling() else x

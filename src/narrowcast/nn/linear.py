@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.backends.opaque import function_output
 from narrowcast.errors import InputError
 from narrowcast.nn.binding import Binding
 from narrowcast.quant.quantized import Quantized
@@ -47,7 +48,7 @@ class _Linear(torch.autograd.Function):
         ctx.binding, ctx.learning, ctx.dtypes = binding, learning, (x.dtype, weight.dtype)
         ctx.x_shape, ctx.w_shape = tuple(x.mT.shape), tuple(weight.mT.shape)
         ctx.bias_dtype = bias.dtype if bias is not None and ctx.needs_input_grad[2] else None
-        return binding.multiply("output", x_rows, w_rows, dtype, ends, bias)
+        return function_output(binding.multiply("output", x_rows, w_rows, dtype, ends, bias))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

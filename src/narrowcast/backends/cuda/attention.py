@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowcast.backends.cuda import attention_kernels as kernels
 from narrowcast.backends.cuda.fp4 import UNPACKED_STEP, pack, unpack
 from narrowcast.backends.cuda.launch import launch, tiles
-from narrowcast.backends.opaque import opaque
+from narrowcast.backends.opaque import function_output, opaque
 
 _OWN = 128
 
@@ -89,7 +89,7 @@ class PackedAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out, *kept = _forward(q, k, v)
         ctx.save_for_backward(v, out, *kept)
-        return out
+        return function_output(out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
