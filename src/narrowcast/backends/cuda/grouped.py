@@ -37,6 +37,9 @@ def grouped_kernel(
     first = tl.program_id(0) // (_BAND * across) * _BAND
     within, band = tl.program_id(0) % (_BAND * across), tl.minimum(tl.cdiv(height, TILE_M) - first, _BAND)
     top, left = (first + within % band) * TILE_M, within // band * TILE_N
+    rows = top.to(tl.int64) + tl.arange(0, TILE_M)[:, None]
+    columns = left.to(tl.int64) + tl.arange(0, TILE_N)[None, :]
+    inside = (rows < height) & (columns < width)
 
     if RAGGED_DEPTH:
         expert = tl.program_id(1)
@@ -47,12 +50,12 @@ def grouped_kernel(
     else:
         numbers = tl.arange(0, EXPERTS)
         expert = tl.sum((tl.load(ends + numbers, numbers < experts, other=2**31 - 1) <= top).to(tl.int32))
-        start, stop = 0, tl.where(expert < experts, depth, 0)
-        own = tl.minimum(expert, experts - 1).to(tl.int64)
+        if expert == experts:
+            tl.store(out + rows * width + columns, 0.0, inside)
+            return
+        start, stop, own = 0, depth, expert.to(tl.int64)
         b += own * b_expert_stride
 
-    rows = top.to(tl.int64) + tl.arange(0, TILE_M)[:, None]
-    columns = left.to(tl.int64) + tl.arange(0, TILE_N)[None, :]
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for position in range(start, stop, TILE_K):
         k = position + tl.arange(0, TILE_K).to(tl.int64)
@@ -67,7 +70,7 @@ def grouped_kernel(
     if b_scale is not None:
         scale *= tl.load(b_scale + own)
     result = (total * scale).to(out.dtype.element_ty)
-    tl.store(out + rows * width + columns, result, (rows < height) & (columns < width))
+    tl.store(out + rows * width + columns, result, inside)
 
 
 @opaque("grouped_matmul")
