@@ -10,6 +10,13 @@ BACKENDS = ("auto", "native", "emulated")
 FP8_CAPABILITY = (8, 9)
 EMULATED_SINCE = "emulated, since "
 
+# Dense BF16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
+_PEAKS = {
+    "GB200": 2500, "B200": 2250, "B300": 2250, "H100 PCIe": 756, "H100 80GB HBM3": 989, "H200": 989,
+    "A100": 312, "L40S": 362, "RTX 4090": 165, "RTX 5090": 210,
+}  # fmt: skip
+_LESSER_PARTS = ("NVL", "MIG", "Laptop", "RTX A")
+
 
 @dataclass(frozen=True)
 class Device:
@@ -26,6 +33,13 @@ class Device:
     @property
     def is_gpu(self) -> bool:
         return self.name != "cpu"
+
+    @property
+    def peak_flops(self) -> float | None:
+        """In dense BF16, if this model is known."""
+        if any(word in self.model for word in _LESSER_PARTS):
+            return None
+        return next((tera * 1e12 for name, tera in _PEAKS.items() if name in self.model), None)
 
     def why_not_recipe(self, recipe: Recipe) -> str | None:
         """Why `recipe` has no native path here; None if it has one."""

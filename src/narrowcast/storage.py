@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +40,15 @@ def _finite(value: object) -> object:
 
 def write_document(path: Path, fields: dict[str, Any]) -> None:
     document = json.loads(to_json({"format": FORMAT} | fields))
+    write_whole(path, [to_json(document | {"sha256": digest(document)}, indent=2), "\n"])
+
+
+def write_whole(path: Path, texts: Iterable[str]) -> None:
+    """Replace a file in one step, or leave it as it was."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(to_json(document | {"sha256": digest(document)}, indent=2) + "\n", "utf-8")
+        with partial.open("w", encoding="utf-8") as file:
+            file.writelines(texts)
         sync(partial)
         partial.replace(path)
     finally:
@@ -49,17 +56,17 @@ def write_document(path: Path, fields: dict[str, Any]) -> None:
     sync(path.parent)
 
 
-def read_document(path: Path) -> dict[str, Any]:
-    """The fields that `write_document` was given."""
+def read_document(path: Path, sealed: bool = True) -> dict[str, Any]:
+    """The fields that `write_document` was given. Unless `sealed`, an edited document is read as it stands."""
     try:
         document = json.loads(read_small_text(path, MAX_DOCUMENT_BYTES))
     except InputError as error:
         raise CheckError(str(error)) from None
     except (ValueError, RecursionError):
         raise CheckError(f"{path} is damaged: it is not valid JSON.") from None
-    if not isinstance(document, dict) or document.pop("sha256", None) != digest(document):
+    if not isinstance(document, dict) or (document.pop("sha256", None) != digest(document) and sealed):
         raise CheckError(f"{path} is damaged or was edited: it does not match its own checksum.")
-    if (version := document.pop("format", None)) != FORMAT:
+    if (version := document.pop("format", None)) != FORMAT and sealed:
         raise InputError(f"{path} has format {version}, and this narrowcast reads format {FORMAT}. Upgrade narrowcast.")
     return document
 

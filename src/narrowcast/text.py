@@ -1,10 +1,12 @@
 """Reading users' text files, however they were saved."""
 
 import codecs
+from itertools import islice
 from pathlib import Path
 
 from narrowcast.errors import InputError
 
+_CHUNK = 2**20
 # UTF-32's little-endian mark begins with UTF-16's, so it goes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -29,7 +31,7 @@ def read_small_text(path: Path, limit: int) -> str:
     """A whole file of at most `limit` bytes, with Unix line ends. What is not Unicode is read as Windows-1252."""
     try:
         with path.open("rb") as file:
-            raw = file.read(limit + 1)
+            raw = b"".join(islice(iter(lambda: file.read(_CHUNK), b""), limit // _CHUNK + 1))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > limit:
@@ -38,4 +40,8 @@ def read_small_text(path: Path, limit: int) -> str:
         text = raw.decode(marked_encoding(raw) or "utf-8")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
+    return unix_lines(text)
+
+
+def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from safetensors.torch import load_file
-from support.small import flags, metrics, narrowcast
+from support.small import contents, flags, metrics, narrowcast
 
 from narrowcast.contract.bodies import BODIES
 
@@ -82,6 +82,8 @@ def test_sample_continues_what_the_run_learned(tmp_path):
         (["--data", "absent.txt"], "absent.txt"),
         (["absent.toml"], "absent.toml"),
         (["--steps", "3"], "disagree"),
+        (["--resume"], "no run to resume"),
+        (["--parent", "absent"], "absent is not a run"),
     ],
 )
 def test_bad_input_exits_2_before_any_work(options, message, corpus, tmp_path):
@@ -93,11 +95,11 @@ def test_bad_input_exits_2_before_any_work(options, message, corpus, tmp_path):
 
 def test_a_folder_that_holds_a_run_is_left_alone(corpus, tmp_path):
     narrowcast("train", *flags(corpus), "--out", tmp_path)
-    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    before = contents(tmp_path)
     done = narrowcast("train", *flags(corpus), "--out", tmp_path)
     assert done.status == 2
     assert "already holds a run" in done.err
-    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert before == contents(tmp_path)
 
 
 def test_resolve_shows_every_setting_with_its_source_and_every_site(corpus):

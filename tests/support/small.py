@@ -54,3 +54,22 @@ def narrowcast(*arguments):
 
 def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def train(corpus, out, *options, **settings):
+    return narrowcast("train", *flags(corpus, **settings), "--out", out, "--json", *options)
+
+
+def resume(out, *options):
+    return narrowcast("train", "--resume", "--out", out, "--json", *options)
+
+
+def results(run):
+    """All that a run computed: each step's numbers, and the bytes of its last checkpoint's tensors."""
+    numbers = [[line[key] for key in ("step", "loss", "grad_norm", "lr", "tokens")] for line in metrics(run)]
+    last = max(run.glob("checkpoints/step-*"))
+    return numbers, {path.name: path.read_bytes() for path in last.glob("*.safetensors")}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

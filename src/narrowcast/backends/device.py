@@ -1,8 +1,11 @@
 """Asking torch what a device is."""
 
+import os
 import platform
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -32,5 +35,14 @@ def describe(device: torch.device) -> Device:
     if device.type == "cpu":
         bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         model = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
-        return Device("cpu", model, bf16, triton=triton)
+        return Device("cpu", model, bf16, triton=triton, memory=_host_memory())
     return Device(str(device), device.type, bf16=False)
+
+
+def _host_memory() -> int:
+    """The machine's memory, or its container's limit."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 import narrowcast
+from narrowcast.cli.audit import audit
 from narrowcast.cli.bench import bench
 from narrowcast.cli.doctor import doctor
 from narrowcast.cli.resolve import resolve
@@ -15,7 +16,7 @@ from narrowcast.errors import InputError, NarrowcastError
 from narrowcast.storage import to_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, resolve, sample, doctor, bench):
+for command in (train, resolve, audit, sample, doctor, bench):
     app.command()(command)
 
 

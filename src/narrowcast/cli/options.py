@@ -30,9 +30,14 @@ def _request(
     body: Annotated[str | None, Option(help=f"{', '.join(BODIES)}, or one that the file defines.")] = None,
     size: Annotated[str | None, Option(help="tiny or base. Default: what the device suits.")] = None,
     data: Annotated[
-        list[str] | None, Option(help="A corpus; repeatable. Default: Python's own docs and source.")
+        list[str] | None, Option(help="A file, folder or glob; repeatable. Default: Python's docs and source.")
     ] = None,
-    tokenizer: Annotated[str | None, Option(help="Default: bytes.")] = None,
+    tokenizer: Annotated[
+        str | None, Option(help="bytes (the default), a tokenizer.json or a Hugging Face name.")
+    ] = None,
+    text_field: Annotated[str | None, Option(help="The field of JSON Lines or Parquet to read. Default: text.")] = None,
+    encoding: Annotated[str | None, Option(help="For text that is not Unicode, such as windows-1252.")] = None,
+    parent: Annotated[str | None, Option(metavar="RUN", help="Start from this run's weights and settings.")] = None,
     steps: Annotated[int | None, Option(help="Optimizer steps.")] = None,
     seed: Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")] = None,
     profile: Annotated[str | None, Option(help=f"{', '.join(PROFILES)}.")] = None,

@@ -8,5 +8,5 @@ def resolve(request: Request, as_json: Json = False) -> None:
     """Show the contract that train would run: each setting with its source, and each site."""
     from narrowcast.train.launch import prepare
 
-    contract, _ = prepare(request)
+    contract = prepare(request).contract
     answer(as_json, show.as_json(contract), show.as_text(contract))

@@ -1,15 +1,50 @@
-from dataclasses import asdict
+import shlex
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
 
 from narrowcast.cli.options import Json, answer, takes_request
+from narrowcast.contract.layers import DEFAULT_BODY
 from narrowcast.contract.request import Request
+from narrowcast.errors import InputError
 
 
 @takes_request
-def train(request: Request, as_json: Json = False) -> None:
+def train(
+    request: Request,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the run in --out from its last good checkpoint.")
+    ] = False,
+    stop_after: Annotated[int | None, Option(help="Save and stop once the run has taken this many steps.")] = None,
+    checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints; 0 for the end only.")] = None,
+    tensorboard: Annotated[bool | None, Option(help="Also write the metrics for TensorBoard.")] = None,
+    as_json: Json = False,
+) -> None:
     """Train a body under its precision contract."""
-    from narrowcast.train import loop
+    from narrowcast.run.folder import RunFolder, fresh_folder
 
-    outcome = loop.train(request)
-    verdict = "" if outcome.valid else f"\nThe run is not valid: {outcome.reason}."
-    text = f"{outcome.steps} steps, validation loss {outcome.val_loss:.4f} nats a token. Saved in {outcome.out}"
-    answer(as_json, asdict(outcome), text + verdict, outcome.valid)
+    own = {"stop_after": stop_after, "checkpoint_every": checkpoint_every, "tensorboard": tensorboard}
+    request = replace(request, flags=request.flags | {key: value for key, value in own.items() if value is not None})
+    out = request.asked("out", None)
+    if out is None and resume:
+        raise InputError("--resume needs the run's folder. Add --out RUN.")
+    run = fresh_folder(str(request.asked("body", DEFAULT_BODY))) if out is None else RunFolder(Path(str(out)))
+    with run.claimed(resume):
+        from narrowcast.train import loop
+
+        outcome = loop.train(request, run, resume)
+
+    measured = "" if outcome.val_loss is None else f", validation loss {outcome.val_loss:.4f} nats a token"
+    if not outcome.valid:
+        text = f"The run in {outcome.out} is not valid: {outcome.reason}."
+    elif outcome.finished:
+        text = f"{outcome.steps} steps{measured}. Saved in {outcome.out}"
+    else:
+        command = f"narrowcast train --resume --out {shlex.quote(outcome.out)}"
+        text = f"Saved and stopped after step {outcome.steps}{measured}. To go on: {command}"
+    answer(as_json, asdict(outcome), text, outcome.valid)
+    if outcome.signal is not None:
+        raise typer.Exit(128 + outcome.signal)

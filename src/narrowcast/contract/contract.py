@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import Field
+
 from narrowcast.contract.settings import (
     GROUPS,
     Adam,
@@ -23,11 +25,15 @@ class Content(Group):
     """The inputs by what they hold, wherever they lie."""
 
     dataset: str
-    """The SHA-256 of the token stream."""
+    """The identity of the token stream."""
     tokens: int
     tokenizer: str
     """`bytes`, or the SHA-256 of the tokenizer's definition."""
     vocab: int
+    stages: dict[int, str] = Field(default_factory=dict)
+    """The identities of the streams that stages name for themselves."""
+    parent: str | None = None
+    """The SHA-256 of the weights that the run starts from."""
 
 
 class Contract(Group):
@@ -57,10 +63,9 @@ class Contract(Group):
         return values
 
     @property
-    def held_out(self) -> int:
-        """How many tokens at the end of the corpus are for validation: one window at least."""
-        share = min(int(self.content.tokens * self.inputs.holdout), self.inputs.holdout_tokens)
-        return max(share, self.schedule.sequence + 1)
+    def narrow_stream(self) -> bool:
+        """Whether activations between the matmuls are BF16. On a CPU, norms and attention are faster in FP32."""
+        return self.device.is_gpu and self.device.bf16 and self.precision.linear != "fp32"
 
     @property
     def terms(self) -> dict[str, Any]:

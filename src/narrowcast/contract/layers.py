@@ -46,9 +46,10 @@ class Merged:
 
 
 def merge(request: Request, device: Device, policy: Layer | None = None) -> Merged:
-    """Later layers win: defaults, the device, the body, a promoted policy, the file, the flags."""
+    """Later layers win: defaults, the device, the body, a promoted policy, an earlier run, the file, the flags."""
     body = request.bodies[one_of("body", request.asked("body", DEFAULT_BODY), request.bodies)]
-    suited = {"size": "base" if device.memory >= BASE_MEMORY else "tiny", "compile": device.is_gpu and device.triton}
+    large = device.is_gpu and device.memory >= BASE_MEMORY
+    suited = {"size": "base" if large else "tiny", "compile": device.is_gpu and device.triton}
     size = next((b.common["size"] for b in reversed(body.lineage) if "size" in b.common), suited["size"])
     size = one_of("size", request.asked("size", size), SIZES)
 
@@ -61,7 +62,8 @@ def merge(request: Request, device: Device, policy: Layer | None = None) -> Merg
         else:
             layers.append(Layer(source, ancestor.common))
         layers.append(Layer(f"{source}, {size}", ancestor.sizes[size]))
-    layers += [*([policy] if policy else []), Layer("file", request.file), Layer("flag", request.flags)]
+    layers += [policy] if policy else []
+    layers += [Layer("earlier run", request.inherited), Layer("file", request.file), Layer("flag", request.flags)]
 
     values: Values = {}
     sources = dict.fromkeys(KEYS, "default")
@@ -74,6 +76,9 @@ def merge(request: Request, device: Device, policy: Layer | None = None) -> Merg
         sources |= dict.fromkeys(given, layer.source)
         if "linear" in given or "attention" in given:
             sources["profile"] = layer.source
+    if not values.get("data") and isinstance(staged := values.get("stage_data"), dict) and staged:
+        # Validation comes from `data`, and the built-in corpus is not what someone who names their own would mean.
+        values["data"], sources["data"] = staged[max(staged, key=lambda stage: str(stage).zfill(9))], "stage_data"
     return Merged(values, sources)
 
 

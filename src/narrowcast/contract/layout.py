@@ -41,3 +41,11 @@ def parameter_count(model: Shape) -> int:
     norms = model.layers * 2 * (model.width + model.head_dim) + model.width
     embedding = 0 if model.tied else model.vocab * model.width
     return sum(weight.parameters for weight in matmul_weights(model)) + norms + embedding
+
+
+def flops_per_token(model: Shape, sequence: int) -> float:
+    """Forward and backward, as the model needs them: the chosen experts only, causal attention, no recomputation."""
+    active = sum(
+        w.parameters * (model.top_k / model.experts if len(w.shape) == 3 else 1) for w in matmul_weights(model)
+    )
+    return 6 * (active + model.layers * model.heads * model.head_dim * sequence)

@@ -12,7 +12,20 @@ from narrowcast.errors import InputError
 from narrowcast.text import read_small_text
 
 MAX_CONFIG_BYTES = 2**20
-_TEXT_KEYS = ("body", "size", "profile", "tokenizer", "device", "ledger", "out")
+_TEXT_KEYS = (
+    "body",
+    "size",
+    "profile",
+    "tokenizer",
+    "device",
+    "ledger",
+    "out",
+    "text_field",
+    "encoding",
+    "parent",
+    "cache",
+)
+_TABLE_KEYS = ("rules", "stage_data")
 
 
 @dataclass(frozen=True)
@@ -20,9 +33,11 @@ class Request:
     flags: Values = field(default_factory=dict)
     file: Values = field(default_factory=dict)
     bodies: Mapping[str, Body] = field(default_factory=lambda: BODIES)
+    inherited: Values = field(default_factory=dict)
+    """The settings of the run that is resumed or is the parent, for what the file and the flags leave unsaid."""
 
     def asked(self, key: str, default: Any) -> Any:
-        return self.flags.get(key, self.file.get(key, default))
+        return self.flags.get(key, self.file.get(key, self.inherited.get(key, default)))
 
 
 def read_request(config: Path | None, flags: Values, assignments: Sequence[str] = ()) -> Request:
@@ -30,10 +45,12 @@ def read_request(config: Path | None, flags: Values, assignments: Sequence[str] 
     given = {key: value for key, value in flags.items() if value is not None}
     for key, value in _assigned(assignments).items():
         if given.setdefault(key, value) != value:
-            raise InputError(f"--{key} and --set {key}= disagree. Give one of them.")
+            raise InputError(f"--{key.replace('_', '-')} and --set {key}= disagree. Give one of them.")
     checked(given, "the flags")
     if config is None:
         return Request(given)
+    if config.is_dir():
+        raise InputError(f"{config} is a folder, not a config file. Give a run as --out, and a corpus as --data.")
     try:
         values = tomllib.loads(read_small_text(config, MAX_CONFIG_BYTES))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -49,8 +66,9 @@ def _assigned(assignments: Sequence[str]) -> Values:
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, as in --set lr=1e-3, not {assignment!r}.")
         value = _parsed(text)
-        if key.startswith("rules.") and isinstance(values.setdefault("rules", {}), dict):
-            values["rules"][key.removeprefix("rules.").strip("\"'")] = value
+        table, dot, entry = key.partition(".")
+        if dot and table in _TABLE_KEYS and isinstance(values.setdefault(table, {}), dict):
+            values[table][entry.strip("\"'")] = value
         else:
             values[key] = text if key in _TEXT_KEYS and not isinstance(value, str) else value
     return values

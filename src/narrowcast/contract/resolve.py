@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from narrowcast.contract.bodies import PROFILES, Profile
 from narrowcast.contract.contract import Content, Contract
 from narrowcast.contract.layers import Layer, merge
-from narrowcast.contract.layout import matmul_weights
+from narrowcast.contract.layout import Weight, matmul_weights
 from narrowcast.contract.request import Request
 from narrowcast.contract.settings import Adam, Control, Inputs, Numerics, Schedule, Shape, Validity
 from narrowcast.errors import InputError
 from narrowcast.hardware import Device, choose_backend
 from narrowcast.recipes import attention_named
-from narrowcast.sites import HEAD_REASON, ROUTER_REASON, Choice, Site, first_match, idle_rules
+from narrowcast.sites import HEAD_REASON, ROUTER_REASON, Choice, first_match, idle_rules
 
 
 def resolve(request: Request, device: Device, content: Content, policy: Layer | None = None) -> Contract:
@@ -28,19 +28,25 @@ def resolve(request: Request, device: Device, content: Content, policy: Layer | 
         raise InputError(
             f"{body} has head_dim {model.head_dim}; {attention.name} takes {takes}. Use --attention flash."
         )
-    sites = tuple(_sites(model, precision, device, control.backend))
+    sites = tuple(
+        choice.on(device, control.backend, weight.name, weight.parameters)
+        for weight, choice in recipe_choices(model, precision)
+    )
+    schedule, inputs = merged.group(Schedule), merged.group(Inputs)
+    if (last := max(inputs.stage_data, default=1)) > len(schedule.accumulation):
+        raise InputError(f"stage_data names stage {last}, but accumulation has {len(schedule.accumulation)} stage(s).")
     attention_backend, attention_reason = _attention_backend(precision, device, control.backend)
 
     pair = Profile(precision.linear, precision.attention)
-    contract = Contract(
+    return Contract(
         body=body,
         size=merged.values["size"],
         profile=next((name for name, profile in PROFILES.items() if profile == pair), "custom"),
         model=model,
         precision=precision,
         optimizer=merged.group(Adam),
-        schedule=merged.group(Schedule),
-        inputs=merged.group(Inputs),
+        schedule=schedule,
+        inputs=inputs,
         content=content,
         validity=merged.group(Validity),
         control=control,
@@ -50,8 +56,6 @@ def resolve(request: Request, device: Device, content: Content, policy: Layer | 
         attention_reason=attention_reason,
         sources=merged.sources | ({} if "vocab" in merged.values else {"vocab": "tokenizer"}),
     )
-    _check_length(contract)
-    return contract
 
 
 def moved(contract: Contract, device: Device, control: Control) -> Contract:
@@ -68,26 +72,13 @@ def _attention_backend(precision: Numerics, device: Device, backend: str) -> tup
     return choose_backend("native" if kind.capabilities is None else backend, kind.name, device.why_not_attention(kind))
 
 
-def _check_length(contract: Contract) -> None:
-    window = contract.schedule.sequence + 1
-    if contract.content.tokens < contract.held_out + window:
-        raise InputError(
-            f"{', '.join(contract.inputs.data) or 'The built-in corpus'} is too short: it has "
-            f"{contract.content.tokens:,} tokens, and training and validation each need a window of {window:,}. "
-            "Add data or lower --sequence."
-        )
-
-
-def _sites(model: Shape, precision: Numerics, device: Device, backend: str) -> Iterator[Site]:
+def recipe_choices(model: Shape, precision: Numerics) -> Iterator[tuple[Weight, Choice]]:
     weights = list(matmul_weights(model))
     if idle := idle_rules([weight.name for weight in weights], precision.rules):
         raise InputError(idle[0])
-    wide = "fp32" if precision.linear == "fp32" else "bf16"
     defaults = {
         "linear": Choice(precision.linear),
         "router": Choice("fp32", ROUTER_REASON),
-        "head": Choice(wide, HEAD_REASON),
+        "head": Choice("fp32" if precision.linear == "fp32" else "bf16", HEAD_REASON),
     }
-    for weight in weights:
-        choice = first_match(weight.name, precision.rules) or defaults[weight.role]
-        yield choice.on(device, backend, weight.name, weight.parameters)
+    return ((weight, first_match(weight.name, precision.rules) or defaults[weight.role]) for weight in weights)

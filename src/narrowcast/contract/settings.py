@@ -1,5 +1,6 @@
 """Every key of a config file, with its type and its default, in the groups that a contract stores them in."""
 
+import io
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -22,12 +23,21 @@ def _listed(split: Callable[[str], list[str]]) -> BeforeValidator:
     return BeforeValidator(lambda v: split(v) if isinstance(v, str) else v if isinstance(v, list | tuple) else [v])
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError("Python knows no such text encoding. Try windows-1252") from None
+    return name
+
+
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_bool)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_bool)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
 Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[Amount, Field(le=1)]
 Decay = Annotated[Amount, Field(lt=1)]
+Paths = Annotated[tuple[str, ...], _listed(lambda path: [path])]
 RecipeName = Annotated[str, AfterValidator(lambda name: recipe_named(name).name)]
 
 
@@ -97,6 +107,9 @@ class Schedule(Group):
         """Which of the ramp's equal stages a step is in. Steps count from 1, and stages from 0."""
         return (step - 1) * len(self.accumulation) // self.steps
 
+    def first_step(self, stage: int) -> int:
+        return -(-stage * self.steps // len(self.accumulation)) + 1
+
     def accumulation_at(self, step: int) -> int:
         return self.accumulation[self.stage_at(step)]
 
@@ -110,14 +123,21 @@ class Schedule(Group):
 
 
 class Inputs(Group):
-    data: Annotated[tuple[str, ...], _listed(lambda path: [path])] = ()
+    data: Paths = ()
+    stage_data: dict[Count, Annotated[Paths, Field(min_length=1)]] = Field(default_factory=dict)
     tokenizer: str = "bytes"
+    text_field: str = "text"
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"
+    cache: str | None = None
+    parent: str | None = None
     holdout: Annotated[Decay, Field(gt=0)] = 0.1
     holdout_tokens: Count = 2**20
 
 
 class Validity(Group):
     max_skipped: Natural = 3
+    divergence: Positive = 2.0
 
 
 class Control(Group):
@@ -129,6 +149,12 @@ class Control(Group):
     recompute: bool = False
     deterministic: bool = False
     validate_every: Natural = 0
+    health_every: Natural = 100
+    checkpoint_every: Natural = 100
+    keep_checkpoints: Natural = 3
+    stop_after: Count | None = None
+    memory_gb: Positive | None = None
+    tensorboard: bool = False
     ledger: str = "evidence"
     out: str | None = None
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.layout import parameter_count
+from narrowcast.contract.memory import estimate_memory
 from narrowcast.sites import site_table
 from narrowcast.tables import table
 
@@ -33,6 +34,7 @@ def as_text(contract: Contract) -> str:
             f"{headline(contract)}\nidentity {contract.identity}",
             table(["setting", "value", "from"], rows),
             site_table(contract.sites),
+            f"Memory, by estimate: at least {estimate_memory(contract).total / 1e9:,.2f} GB.",
             f"Attention: {contract.precision.attention}, {contract.attention_reason or contract.attention_backend}.",
         ]
     )
@@ -45,6 +47,7 @@ def as_json(contract: Contract) -> dict[str, Any]:
         "parameters": parameter_count(contract.model),
         "attention_backend": contract.attention_backend,
         "attention_reason": contract.attention_reason,
+        "estimated_bytes": asdict(estimate_memory(contract)),
         "hardware": asdict(contract.device),
         "content": contract.content.model_dump(),
         "sites": [asdict(site) for site in contract.sites],

@@ -1,36 +1,39 @@
-"""A token stream cut into windows: the end is held out, and the rest is read in a seeded order."""
+"""Stretches of a token stream cut into windows, and a seeded order for them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
-from narrowcast.data.corpus import Tokens
+from narrowcast.data.corpus import Corpus
 
 Batch = NDArray[np.int64]
 """[windows, sequence + 1]: each window has the token after it, as its last target."""
 
 
 class Windows:
-    def __init__(self, tokens: Tokens, held_out: int, sequence: int, seed: int) -> None:
-        self._training, self._validation = tokens[:-held_out], tokens[-held_out:]
-        self._sequence, self._seed = sequence, seed
-        self.per_epoch = (len(self._training) - 1) // sequence
+    def __init__(self, corpus: Corpus, spans: Sequence[range], sequence: int) -> None:
+        self.corpus, self.length = corpus, sequence + 1
+        self._starts = [span[: max(len(span) - sequence, 0) : sequence] for span in spans]
+        self._before = [0, *accumulate(map(len, self._starts))]
 
-    def training(self, position: int, count: int) -> Batch:
-        """The `count` windows that follow the first `position` of a run. Each epoch has all of them, once."""
-        places = (divmod(place, self.per_epoch) for place in range(position, position + count))
-        return self._read(self._training, (shuffled(i, self.per_epoch, f"{self._seed} {epoch}") for epoch, i in places))
+    def __len__(self) -> int:
+        return self._before[-1]
 
-    def validation(self, count: int) -> Iterator[Batch]:
-        """All held-out windows, `count` at a time."""
-        windows = range((len(self._validation) - 1) // self._sequence)
-        return (self._read(self._validation, windows[start : start + count]) for start in windows[::count])
+    def start(self, index: int) -> int:
+        span = bisect_right(self._before, index) - 1
+        return self._starts[span][index - self._before[span]]
 
-    def _read(self, tokens: Tokens, windows: Iterable[int]) -> Batch:
-        size = self._sequence
-        return np.stack([tokens[window * size : (window + 1) * size + 1] for window in windows]).astype(np.int64)
+    def shuffled_starts(self, position: int, count: int, seed: int) -> list[int]:
+        """Where the `count` windows after the first `position` begin. Each epoch has all the windows, once."""
+        places = (divmod(place, len(self)) for place in range(position, position + count))
+        return [self.start(shuffled(index, len(self), f"{seed} {epoch}")) for epoch, index in places]
+
+    def read(self, starts: Iterable[int]) -> Batch:
+        return np.stack([self.corpus.tokens[start : start + self.length] for start in starts]).astype(np.int64)
 
 
 def shuffled(index: int, count: int, key: str) -> int:

@@ -45,9 +45,7 @@ class Decoder(nn.Module):
     def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()
         blueprint, self.shape, self.control = Blueprint(contract), contract.model, contract.control
-        # On a CPU the norms and attention are faster in FP32; each linear rounds its own operands either way.
-        narrow_stream = contract.device.is_gpu and contract.device.bf16 and contract.precision.linear != "fp32"
-        self.dtype = torch.bfloat16 if narrow_stream else torch.float32
+        self.dtype = torch.bfloat16 if contract.narrow_stream else torch.float32
         self.embedding = blueprint.parameter(self.shape.vocab, self.shape.width)
         self.blocks = nn.ModuleList(Block(blueprint, f"model.layers.{n}") for n in range(self.shape.layers))
         self.norm = Norm(blueprint, "model.norm", self.shape.width)
@@ -55,10 +53,10 @@ class Decoder(nn.Module):
         self.rotary = rotary_table(self.shape, contract.schedule.sequence).to(blueprint.device)
 
         for name, slot in self.slots().items():
-            if weights is None:
-                self._initialise(name, slot.weight, contract.schedule.seed)
-            else:
-                slot.weight.copy_(weights[name])
+            if not slot.weight.is_meta:
+                slot.weight.copy_(
+                    self.initial(name, slot.weight, contract.schedule.seed) if weights is None else weights[name]
+                )
         self.precision = Precision([module for module in self.modules() if isinstance(module, SiteGroup)])
         if self.control.compile:
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS)
@@ -83,6 +81,17 @@ class Decoder(nn.Module):
                 slots |= module.slots()
         return slots
 
+    def initial(self, name: str, like: Tensor, seed: int) -> Tensor:
+        """Each weight has a random stream of its own, so that a seed means the same weights under any precision."""
+        if like.ndim == 1:
+            return torch.ones_like(like)
+        stream = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
+        # The two projections that write to the residual stream shrink with depth, so that its variance does not grow.
+        writes_back = name.endswith(("o_proj.weight", "down_proj.weight"))
+        std = INIT_STD / (2 * self.shape.layers) ** 0.5 if writes_back else INIT_STD
+        generator = torch.Generator(like.device).manual_seed(stream)
+        return torch.randn(like.shape, generator=generator, device=like.device).mul_(std)
+
     def _hidden(self, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
         x, rotary = F.embedding(tokens, self.embedding).to(self.dtype), self.rotary[:, : tokens.shape[1]]
         balances = []
@@ -93,17 +102,3 @@ class Decoder(nn.Module):
                 x, balance = block(x, rotary)
             balances += [] if balance is None else [balance]
         return self.norm(x), balances
-
-    def _initialise(self, name: str, weight: Tensor, seed: int) -> None:
-        """Each weight has a random stream of its own, so that a seed means the same weights under any precision."""
-        if weight.is_meta:
-            return
-        if weight.ndim == 1:
-            weight.fill_(1.0)
-            return
-        stream = int.from_bytes(hashlib.sha256(f"{seed} {name}".encode()).digest()[:7])
-        # The two projections that write to the residual stream shrink with depth, so that its variance does not grow.
-        writes_back = name.endswith(("o_proj.weight", "down_proj.weight"))
-        std = INIT_STD / (2 * self.shape.layers) ** 0.5 if writes_back else INIT_STD
-        generator = torch.Generator(weight.device).manual_seed(stream)
-        weight.copy_(torch.randn(weight.shape, generator=generator, device=weight.device).mul_(std))

@@ -1,19 +1,23 @@
 """What a site, or a group of sites, needs at run time: its recipe, its backend and its own state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from narrowcast.backends.select import linear_backend
+from narrowcast.formats import FORMATS
 from narrowcast.hardware import Device
 from narrowcast.nn.scales import Scaler
 from narrowcast.nn.tally import Tally
 from narrowcast.quant.quantized import Quantized
+from narrowcast.quant.rounding import DTYPE_NAMES
 from narrowcast.recipes import Cast, recipe_named
 from narrowcast.sites import Site
 
 BothWays = tuple[Quantized | None, Quantized | None]
+Watcher = Callable[[str, Tensor, Quantized | None], None]
+"""Is shown the input, the weight and the grad, each with its cast, and the output."""
 
 
 def matmul_label(backend: str, a: Cast, b: Cast) -> str:
@@ -31,6 +35,7 @@ class Binding:
             if operand.rows.scaling == "delayed"
         }
         self.cache_weight = cache_weight
+        self.watcher: Watcher | None = None
         self._cached: BothWays | None = None
         self._cached_from = (0, 0)
         self.place(sites, weight, device)
@@ -48,11 +53,14 @@ class Binding:
         operand = self.recipe.operands[name]
         delayed = self.scalers[name].view(learning) if name in self.scalers else None
         if rows and columns and operand.rows != operand.columns:
-            return (
-                self.backend.quantize(x, operand.rows, delayed, True, False)[0],
-                self.backend.quantize(x, operand.columns, delayed, False, True)[1],
-            )
-        return self.backend.quantize(x, operand.rows if rows else operand.columns, delayed, rows, columns)
+            by_rows, _ = self.backend.quantize(x, operand.rows, delayed, True, False)
+            _, by_columns = self.backend.quantize(x, operand.columns, delayed, False, True)
+        else:
+            cast = operand.rows if rows else operand.columns
+            by_rows, by_columns = self.backend.quantize(x, cast, delayed, rows, columns)
+        if self.watcher is not None:
+            self.watcher(name, x, by_rows)
+        return by_rows, by_columns
 
     def quantize_weight(self, weight: Tensor, columns: bool, learning: bool) -> BothWays:
         # A compiled graph can neither read a version nor fill the cache: it uses what `recast_weight` left there.
@@ -60,6 +68,8 @@ class Binding:
             self.recast_weight(weight)
         if self._cached is None:
             return self.quantize("weight", weight, True, columns, learning)
+        if self.watcher is not None:
+            self.watcher("weight", weight, self._cached[0])
         return self._cached[0], self._cached[1] if columns else None
 
     def recast_weight(self, weight: Tensor) -> None:
@@ -86,12 +96,21 @@ class Binding:
         bias: Tensor | None = None,
     ) -> Tensor:
         """Run one of the three matmuls, a × bᵀ, and count it by what it was really given."""
-        self.tallies[matmul].add(matmul_label(self.backend.name, a.cast, b.cast))
+        self.tallies[matmul].add(matmul_label(self.backend.name, _as_stored(a), _as_stored(b)))
         # Hopper's fast accumulator keeps about 14 bits: enough for a width, but not for a sum over all tokens.
         fast = matmul == "output"
         if ends is None:
-            return self.backend.matmul(a, b, dtype, bias, fast)
-        return self.backend.grouped_matmul(a, b, ends, dtype, fast)
+            out = self.backend.matmul(a, b, dtype, bias, fast)
+        else:
+            out = self.backend.grouped_matmul(a, b, ends, dtype, fast)
+        if self.watcher is not None and matmul == "output":
+            self.watcher(matmul, out, None)
+        return out
+
+
+def _as_stored(q: Quantized) -> Cast:
+    """Its cast, with the format that its bytes are really in."""
+    return Cast(FORMATS[DTYPE_NAMES[q.data.dtype]], q.cast.scaling)
 
 
 def _revision(weight: Tensor) -> tuple[int, int]:

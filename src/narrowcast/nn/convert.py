@@ -17,7 +17,7 @@ from narrowcast.nn.binding import Binding
 from narrowcast.nn.linear import linear
 from narrowcast.nn.precision import Precision
 from narrowcast.nn.survey import Found, survey
-from narrowcast.quant.rounding import DTYPES
+from narrowcast.quant.rounding import DTYPE_NAMES
 from narrowcast.recipes import recipe_named
 from narrowcast.sites import Choice, Site, first_match, idle_rules
 
@@ -131,7 +131,7 @@ def _narrow_class(original: type[nn.Linear]) -> type[NarrowLinear]:
 
 
 def _left(item: Found) -> Site:
-    stored = next((name for name, dtype in DTYPES.items() if dtype == item.weight.dtype), str(item.weight.dtype))
+    stored = DTYPE_NAMES.get(item.weight.dtype, str(item.weight.dtype))
     size = 0 if isinstance(item.weight, nn.UninitializedParameter) else item.weight.numel()
     return Site(item.name, stored, "unconverted", item.reason, size)
 

@@ -13,6 +13,7 @@ DTYPES = {
     "e4m3": torch.float8_e4m3fn,
     "e5m2": torch.float8_e5m2,
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # For each dtype that we round in: the integers of its size, its exponent field and its mantissa's width.
 _LAYOUTS = {torch.float32: (torch.int32, 0xFF << 23, 23), torch.float64: (torch.int64, 0x7FF << 52, 52)}

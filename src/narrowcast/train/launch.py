@@ -1,15 +1,97 @@
-"""The one way from a request to a contract: look at the device and the data, then resolve."""
+"""The one way from a request to a contract: look at the device, any earlier run and the data, then resolve."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 
 from narrowcast.backends.device import find_device
-from narrowcast.contract.contract import Contract
+from narrowcast.contract.contract import Content, Contract
 from narrowcast.contract.layers import merge
+from narrowcast.contract.memory import check_fits
 from narrowcast.contract.request import Request
-from narrowcast.contract.resolve import resolve
-from narrowcast.contract.settings import Inputs
-from narrowcast.data.corpus import Corpus, open_corpus
+from narrowcast.contract.resolve import moved, resolve
+from narrowcast.contract.settings import Adam, Inputs, Numerics, Schedule, Shape
+from narrowcast.data.cache import open_corpus
+from narrowcast.data.corpus import Corpus
+from narrowcast.data.feed import Feed
+from narrowcast.data.tokenizer import Tokenizer, load_tokenizer
+from narrowcast.errors import CheckError, InputError
+from narrowcast.run.checkpoint import Checkpoint
+from narrowcast.run.folder import RunFolder
+from narrowcast.run.inherit import check_fits_parent, check_unchanged, inheriting
+from narrowcast.run.record import Ancestor
+from narrowcast.run.trace import Column, expected
 
 
-def prepare(request: Request) -> tuple[Contract, Corpus]:
+@dataclass(frozen=True)
+class Launch:
+    contract: Contract
+    requested: Column
+    tokenizer: Tokenizer
+    corpus: Corpus
+    staged: Mapping[int, Corpus]
+    lineage: tuple[Ancestor, ...]
+
+    def feed(self) -> Feed:
+        return Feed(self.contract, self.corpus, self.staged)
+
+
+def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool = False) -> Launch:
+    """Whatever can be refused without the corpus is refused before it is tokenized."""
+    record = None if resumed is None else resumed.record()
+    parent, weights = None, None
+    lineage: tuple[Ancestor, ...] = ()
+    if resumed is not None and record is not None:
+        request = inheriting(request, resumed, record, resuming=True)
+        lineage, weights = record.lineage, record.contract.content.parent
+    named = request.asked("parent", None)
+    if named is not None and (record is None or named != record.contract.inputs.parent):
+        run, checkpoint = _find_parent(str(named))
+        parent, weights = run.record(), checkpoint.manifest["weights"]
+        if record is None:
+            request = inheriting(request, run, parent, resuming=False)
+            ancestor = Ancestor(run=str(run.path), step=checkpoint.step, identity=parent.contract.identity)
+            lineage = (ancestor, *parent.lineage)
+
     device = find_device(str(request.asked("device", "auto")))
-    corpus = open_corpus(merge(request, device).group(Inputs))
-    return resolve(request, device, corpus.content), corpus
+    merged = merge(request, device)
+    inputs = merged.group(Inputs)
+    tokenizer = load_tokenizer(inputs.tokenizer)
+    content = Content(dataset="", tokens=0, tokenizer=tokenizer.identity, vocab=tokenizer.vocab, parent=weights)
+    draft = resolve(request, device, content)
+    if parent is not None and record is None:
+        check_fits_parent(parent.contract, draft)
+    if must_fit:
+        check_fits(draft)
+
+    corpus = open_corpus(inputs.data, inputs, tokenizer, draft.model.vocab)
+    staged = {n: open_corpus(names, inputs, tokenizer, draft.model.vocab) for n, names in inputs.stage_data.items()}
+    stages = {number: staged[number].identity for number in sorted(staged)}
+    content = content.model_copy(update={"dataset": corpus.identity, "tokens": len(corpus.tokens), "stages": stages})
+    contract = resolve(request, device, content)
+    if resumed is not None and record is not None:
+        check_unchanged(record.contract, contract, resumed)
+        contract = moved(record.contract, device, contract.control)
+
+    # Straight from the request, so that a fault in the resolver, or after it, shows as a difference.
+    shape, numerics = merged.group(Shape, vocab=tokenizer.vocab), merged.group(Numerics)
+    requested = expected(shape, numerics, merged.group(Adam), merged.group(Schedule), content)
+    launch = Launch(contract, requested, tokenizer, corpus, staged, lineage)
+    launch.feed()  # which refuses a corpus that is too short
+    return launch
+
+
+def _find_parent(name: str) -> tuple[RunFolder, Checkpoint]:
+    """A run's last good checkpoint, or the very checkpoint that is named."""
+    path = Path(name)
+    run = RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path)
+    identity = run.record().contract.identity
+    if path == run.path:
+        if (checkpoint := run.last_good(identity)) is None:
+            raise InputError(f"{path} has no checkpoint to start from yet.")
+        return run, checkpoint
+    if Checkpoint(path) not in run.checkpoints():
+        raise InputError(f"There is no checkpoint {path}. Give {run.path} for its latest.")
+    if fault := Checkpoint(path).fault(identity):
+        raise CheckError(fault)
+    return run, Checkpoint(path)

@@ -1,18 +1,23 @@
 """The training loop."""
 
+import errno
 import math
-from dataclasses import asdict, dataclass
-from pathlib import Path
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
 
 from narrowcast.contract.request import Request
-from narrowcast.contract.show import headline
-from narrowcast.data.windows import Windows
-from narrowcast.train.checkpoint import save
-from narrowcast.train.folder import RunFolder, fresh_folder
-from narrowcast.train.launch import prepare
-from narrowcast.train.process import engine
-from narrowcast.train.progress import progress_display, say
-from narrowcast.train.state import TrainState
+from narrowcast.errors import CheckError, first_line
+from narrowcast.messages import say
+from narrowcast.run.folder import RunFolder
+from narrowcast.train.board import board
+from narrowcast.train.progress import progress_display
+from narrowcast.train.signals import stop_requests
+from narrowcast.train.start import open_run
+from narrowcast.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -20,50 +25,78 @@ class Outcome:
     identity: str
     out: str
     steps: int
-    loss: float
-    val_loss: float
-    """In nats a token."""
+    """How many the run has taken in all."""
+    finished: bool
+    loss: float | None
+    val_loss: float | None
+    """In nats a token; None after a signal, which leaves no time to measure it."""
     skipped: int
     valid: bool
     reason: str
     """Why the run is not valid."""
+    signal: int | None
 
 
-def train(request: Request) -> Outcome:
-    if (out := request.asked("out", None)) is not None:
-        RunFolder(Path(str(out))).check_unused()
-    contract, corpus = prepare(request)
-    schedule, every = contract.schedule, contract.control.validate_every
-    windows = Windows(corpus.tokens, contract.held_out, schedule.sequence, schedule.seed)
-    state = TrainState(contract)
-    run = fresh_folder(contract.body) if contract.control.out is None else RunFolder(Path(contract.control.out))
-    run.create(contract, engine())
-    say(headline(contract))
+def train(request: Request, run: RunFolder, resume: bool) -> Outcome:
+    try:
+        return _loop(open_run(request, run, resume))
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        full = any(os.strerror(number) in cause for number in (errno.ENOSPC, errno.EDQUOT))
+        fix = "The disk is full: free some space" if full else "Mend that"
+        raise CheckError(f"Cannot write to {run.path}: {cause}. {fix}{_way_on(run)}") from None
+    except torch.OutOfMemoryError as error:
+        fix = "Add --recompute or, in a new run, lower --microbatch"
+        raise CheckError(f"The device ran out of memory: {first_line(error)[:200]} {fix}.") from None
 
-    reason = ""
-    with progress_display(schedule, done=0) as show:
-        for step in range(1, schedule.steps + 1):
-            starts = (state.progress.windows + n * schedule.microbatch for n in range(schedule.accumulation_at(step)))
-            record = state.step([windows.training(start, schedule.microbatch) for start in starts])
-            if state.progress.skipped > contract.validity.max_skipped:
-                reason = f"{state.progress.skipped} steps were not finite"
-            line = asdict(record)
-            if reason or step == schedule.steps or (every and step % every == 0):
-                line["val_loss"] = state.evaluate(windows.validation(schedule.microbatch))
-            run.append_metrics(line)
+
+def _way_on(run: RunFolder) -> str:
+    intact = "".join(f" {checkpoint.folder} is intact." for checkpoint in run.checkpoints()[-1:])
+    return f", then add --resume.{intact}" if run.has_contract else ", then start again."
+
+
+def _loop(trainer: Trainer) -> Outcome:
+    run, schedule, control = trainer.run, trainer.contract.schedule, trainer.contract.control
+    first, last = trainer.state.progress.step + 1, min(control.stop_after or schedule.steps, schedule.steps)
+    board_folder = run.path / "tensorboard" if control.tensorboard else None
+    line: dict[str, Any] = {}
+    with stop_requests() as stop, progress_display(schedule, first - 1) as show, board(board_folder, first) as log:
+        for step in range(first, last + 1):
+            record, line = trainer.step()
+            if step == schedule.steps or _due(step, control.validate_every):
+                line["val_loss"] = trainer.validate()
+                if not math.isfinite(line["val_loss"]) and not trainer.invalid:
+                    trainer.invalidate("its validation loss is not finite")
+            run.metrics.append(line)
+            log(line)
             show(record)
-            if reason:
+            if "fault" in line:
+                say(f"Step {step} was not finite, and was skipped. See {line['fault']}.")
+
+            ending = step == last or stop.signal is not None
+            # An invalid state is not saved: it would push a good checkpoint out.
+            save = not trainer.invalid and (ending or _due(step, control.checkpoint_every))
+            if save or trainer.invalid or step == first:
+                trainer.check(save)
+            if ending or trainer.invalid:
                 break
-    save(state, run.checkpoint_folder(record.step))
-    if not reason and not math.isfinite(line["val_loss"]):
-        reason = "the validation loss is not finite"
+
+    progress = trainer.state.progress
+    finished = progress.step == schedule.steps
+    signal = None if finished or trainer.invalid else stop.signal
     return Outcome(
-        contract.identity,
-        str(run.path),
-        record.step,
-        record.loss,
-        line["val_loss"],
-        state.progress.skipped,
-        not reason,
-        reason,
+        identity=trainer.contract.identity,
+        out=str(run.path),
+        steps=progress.step,
+        finished=finished,
+        loss=line.get("loss"),
+        val_loss=line["val_loss"] if "val_loss" in line else None if signal else trainer.validate(),
+        skipped=progress.skipped,
+        valid=trainer.invalid is None,
+        reason=trainer.invalid or "",
+        signal=signal,
     )
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

@@ -28,6 +28,7 @@ def set_up(device: torch.device, deterministic: bool) -> None:
 
 def engine() -> dict[str, str]:
     versions = {"narrowcast": narrowcast.__version__, "python": platform.python_version(), "torch": torch.__version__}
+    versions["threads"] = str(torch.get_num_threads())
     with suppress(PackageNotFoundError):
         versions["triton"] = version("triton")
     return versions

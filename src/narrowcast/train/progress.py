@@ -1,6 +1,5 @@
 """Showing how a run goes: a live bar on a terminal, and an occasional line in a log."""
 
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,15 +10,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from narrowcast.contract.settings import Schedule
+from narrowcast.messages import say
 from narrowcast.train.state import StepRecord
 
 _RECENT_STEPS = 20
 _SECONDS_BETWEEN_LINES = 10
-
-
-def say(message: str) -> None:
-    """Messages go to standard error, which leaves standard output to the result."""
-    print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager

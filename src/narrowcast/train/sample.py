@@ -1,4 +1,4 @@
-"""Text from a run's latest checkpoint, under the precision that it trained in."""
+"""Text from a run's last good checkpoint, under the precision that it trained in."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,12 @@ import torch
 from narrowcast.backends.device import find_device
 from narrowcast.contract.resolve import moved
 from narrowcast.contract.settings import Control
+from narrowcast.data.tokenizer import load_tokenizer
 from narrowcast.errors import CheckError, InputError
 from narrowcast.models.decoder import Decoder
-from narrowcast.train.checkpoint import Checkpoint
-from narrowcast.train.folder import RunFolder
+from narrowcast.run.folder import RunFolder
 from narrowcast.train.process import set_up
+from narrowcast.train.weights import read_part
 
 
 @dataclass(frozen=True)
@@ -24,21 +25,26 @@ class Sampling:
 
 def sample(run: RunFolder, prompt: str, sampling: Sampling, device: str) -> str:
     """The text that follows `prompt`."""
-    contract = moved(run.read_contract(), find_device(device), Control(compile=False))
-    if not (steps := run.checkpoint_steps()):
+    contract = moved(run.record().contract, find_device(device), Control(compile=False))
+    if (checkpoint := run.last_good(contract.identity)) is None:
         raise InputError(f"{run.path} has no checkpoint yet.")
-    checkpoint = Checkpoint(run.checkpoint_folder(steps[-1]))
+    tokenizer = load_tokenizer(run.tokenizer_name(contract.content.tokenizer))
+    if tokenizer.identity != contract.content.tokenizer:
+        raise CheckError(f"{run.tokenizer_file} is not the tokenizer that this run trained with.")
     set_up(torch.device(contract.device.name), deterministic=False)
-    model = Decoder(contract, checkpoint.read("model")).eval()
-    model.precision.load_state_dict(checkpoint.read("scales"))
+    model = Decoder(contract, read_part(checkpoint, "model")).eval()
+    model.precision.load_state_dict(read_part(checkpoint, "scales"))
 
-    tokens = list((prompt or "\n").encode(errors="surrogateescape"))
-    given, generator = len(tokens), torch.Generator().manual_seed(sampling.seed)
+    given = tokenizer.encode([prompt.encode(errors="replace").decode()])[0].tolist()
+    start = given or tokenizer.separator.tolist() or [0]
+    drawn: list[int] = []
+    generator = torch.Generator().manual_seed(sampling.seed)
     with torch.no_grad():
         for _ in range(sampling.tokens):
-            context = torch.tensor([tokens[-contract.schedule.sequence :]], device=contract.device.name)
-            tokens.append(_draw(model.next_logits(context)[0, : contract.content.vocab].cpu(), sampling, generator))
-    return bytes(tokens[given:]).decode(errors="replace")
+            context = torch.tensor([(start + drawn)[-contract.schedule.sequence :]], device=contract.device.name)
+            drawn.append(_draw(model.next_logits(context)[0, : tokenizer.vocab].cpu(), sampling, generator))
+    # Decoded together, since a tokenizer may drop the space before a first word.
+    return tokenizer.decode(given + drawn)[len(tokenizer.decode(given)) :]
 
 
 def _draw(logits: torch.Tensor, sampling: Sampling, generator: torch.Generator) -> int:

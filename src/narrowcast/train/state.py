@@ -1,7 +1,7 @@
 """All that changes as a run goes on, and the step that changes it."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -110,6 +110,18 @@ class TrainState:
         if part == "model":
             return {name: slot.weight for name, slot in slots.items()}
         return {name: slot.of(self.optimizer.state[slot.parameter][part]) for name, slot in slots.items()}
+
+    def restore(self, progress: Progress, read: Callable[[str], Mapping[str, Tensor]]) -> None:
+        """Take up a checkpoint, of which `read` gives each part. The weights came through the constructor."""
+        self.progress, slots = progress, self.model.slots()
+        for parameter in self.parameters:
+            taken = torch.tensor(progress.step - progress.skipped, dtype=torch.float32, device=self.device)
+            self.optimizer.state[parameter] = {"step": taken} | {part: torch.empty_like(parameter) for part in MOMENTS}
+        for part in MOMENTS:
+            stored = read(part)
+            for name, slot in slots.items():
+                slot.of(self.optimizer.state[slot.parameter][part]).copy_(stored[name])
+        self.model.precision.load_state_dict(read("scales"))
 
     def to_device(self, batch: Batch) -> Tensor:
         tokens = torch.from_numpy(batch)

@@ -16,9 +16,8 @@ from triton.backends.nvidia.compiler import get_ptxas
 from narrowcast.backends.cuda.launch import Launch
 from narrowcast.errors import CheckError
 from narrowcast.hardware import Target
-from narrowcast.quant.rounding import DTYPES
+from narrowcast.quant.rounding import DTYPE_NAMES
 
-_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _FP8_MATMULS = {8: r"mma\.sync\S*\.e[45]m[23]", 9: r"wgmma\S*\.e[45]m[23]", 10: r"tcgen05\.mma\S*kind::f8f6f4"}
 
 
@@ -68,7 +67,7 @@ def compile_launches(launches: Iterable[tuple[str, Launch]], target: Target) -> 
 
 
 def _name(launch: Launch) -> str:
-    dtypes = [_DTYPE_NAMES.get(x.dtype) for x in launch.arguments[:3] if isinstance(x, torch.Tensor)]
+    dtypes = [DTYPE_NAMES.get(x.dtype) for x in launch.arguments[:3] if isinstance(x, torch.Tensor)]
     return "-".join([launch.kernel.__name__.removesuffix("_kernel"), *dict.fromkeys(filter(None, dtypes))])
 
 

@@ -16,10 +16,10 @@ from narrowcast.hardware import Device
 from narrowcast.measure.bench import cases, peer
 from narrowcast.measure.bench.timing import Candidates, Timing, interleave
 from narrowcast.measure.synthetic import synthetic_contract
+from narrowcast.messages import say
 from narrowcast.recipes import RECIPES
 from narrowcast.tables import table
 from narrowcast.train.process import engine, set_up
-from narrowcast.train.progress import say
 
 WIDTHS = (512, 1024, 2048, 4096, 8192)
 TOKENS_ON_GPU, TOKENS_ON_CPU = 16_384, 128

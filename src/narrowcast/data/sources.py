@@ -1,0 +1,73 @@
+"""From what a user named (files, folders and globs) to a list of files, in a fixed order."""
+
+import glob
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from narrowcast.errors import InputError, suggestion
+
+MAX_FILES = 100_000
+MARKER = ".narrowcast"
+"""A folder with this file in it is a run or a token cache, and never part of a corpus."""
+_LITTER = ("__pycache__", "__macosx", "thumbs.db", "desktop.ini")
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    named: bool
+    """Whether the user named this very file. If so, it may not be empty."""
+
+
+def find_sources(names: Sequence[str]) -> list[Source]:
+    sources: list[Source] = []
+    for name in names:
+        before = len(sources)
+        try:
+            for source in _expand(name):
+                sources.append(source)
+                if len(sources) > MAX_FILES:
+                    raise InputError(f"{name} takes the corpus past {MAX_FILES:,} files. Join them as JSON Lines.")
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
+        if len(sources) == before:
+            raise InputError(f"{name} holds no files to train on.")
+    return sources
+
+
+def _expand(name: str) -> Iterator[Source]:
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    if not name.strip():
+        raise InputError("One of the names in data is empty.")
+    if path.is_file():
+        yield Source(path, named=True)
+    elif path.is_dir():
+        yield from _within(path, frozenset())
+    elif path.exists():
+        raise InputError(f"{name} is not a regular file. Save its text to one first, since a resume reads it again.")
+    elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):  # noqa: PTH207 (a pattern may be absolute)
+        # `**` matches a folder and what is in it, which should count once.
+        yield from dict.fromkeys(
+            source for match in matches if _wanted(match) for source in _within(match, frozenset())
+        )
+    else:
+        neighbours = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise InputError(f"There is no file, folder or glob match for {name}.{suggestion(name, neighbours[:1000])}")
+
+
+def _within(path: Path, above: frozenset[Path]) -> Iterator[Source]:
+    """A file, or those under a folder by name: without hidden files, a system's litter, or runs."""
+    if path.is_file():
+        yield Source(path, named=False)
+    elif not path.exists():
+        raise InputError(f"{path} is a link to a file that is gone.")
+    elif path.is_dir() and path.resolve() not in above and not (path / MARKER).exists():
+        for child in sorted(path.iterdir()):
+            if not child.name.startswith(".") and _wanted(child):
+                yield from _within(child, above | {path.resolve()})
+
+
+def _wanted(path: Path) -> bool:
+    return not path.name.startswith("~$") and not any(part.lower() in _LITTER for part in path.parts)

@@ -1,0 +1,1 @@
+"""What a run keeps on disk, and the audit of it. None of it needs PyTorch."""

@@ -1,0 +1,99 @@
+"""Auditing a run from its folder alone: the trace, and every checksum."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from safetensors import SafetensorError, safe_open
+
+from narrowcast.data.tokenizer import load_tokenizer
+from narrowcast.errors import NarrowcastError
+from narrowcast.run.checkpoint import Checkpoint
+from narrowcast.run.folder import RunFolder
+from narrowcast.run.record import Record
+from narrowcast.run.trace import COLUMNS, Column, Trace, accepted
+from narrowcast.storage import read_document
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Audit:
+    trace: Trace
+    faults: list[str]
+    """What is wrong with the files."""
+    notes: list[str]
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.trace.differences().values(), *self.faults]
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": not self.problems, "fields": self.trace.as_json(), "problems": self.problems, "notes": self.notes}
+
+    def as_text(self) -> str:
+        verdict = "The audit FAILED." if self.problems else "The audit passed."
+        return "\n".join([self.trace.as_text(), "", *self.notes, *self.problems, verdict])
+
+
+def persisted(run: RunFolder, checkpoint: Checkpoint | None) -> Column:
+    """What the disk holds: a checkpoint's copy of the contract, the moments in it, and the run's tokenizer."""
+    column = accepted(Record.read(run.path if checkpoint is None else checkpoint.folder, sealed=False).contract)
+    try:
+        column["tokenizer"] = load_tokenizer(run.tokenizer_name(column["tokenizer"])).identity
+    except NarrowcastError:
+        column["tokenizer"] = f"an unreadable {run.tokenizer_file}"
+    if checkpoint is not None:
+        try:
+            with safe_open(checkpoint.part("exp_avg_sq"), "numpy") as file:
+                stored = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+        except (OSError, SafetensorError):
+            stored = {"unreadable"}
+        column["optimizer"]["moments"] = " and ".join(sorted(stored)).replace("F32", "fp32").lower()
+    return column
+
+
+def audit(run: RunFolder) -> Audit:
+    faults: list[str] = []
+
+    def attempt(read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except NarrowcastError as error:
+            faults.append(str(error))
+            return None
+
+    if not run.holds_a_run:
+        run.record()  # which says so
+    # An edited contract is still shown, so that the trace can say what was changed.
+    record = attempt(run.record) or attempt(lambda: Record.read(run.path, sealed=False))
+    if record is None:
+        return Audit(Trace(dict.fromkeys(COLUMNS)), faults[:1], [])
+
+    verdicts = {checkpoint: checkpoint.fault(record.contract.identity) for checkpoint in run.checkpoints()}
+    # One that has gone since it was listed was pruned by the run itself.
+    verdicts = {checkpoint: fault for checkpoint, fault in verdicts.items() if checkpoint.folder.exists()}
+    faults += filter(None, verdicts.values())
+    good = [checkpoint for checkpoint, fault in verdicts.items() if fault is None]
+    latest = max(good or verdicts, key=lambda checkpoint: checkpoint.step, default=None)
+    if good and not run.metrics.starts_as_sealed(good[-1].manifest["metrics"]):
+        faults.append(f"{run.metrics.path} is not what it was when {good[-1].folder.name} was saved.")
+
+    check = attempt(lambda: read_document(run.audit_file)) if run.audit_file.exists() or verdicts else None
+    if check is None and not verdicts and not faults:
+        faults.append("The run has not finished a step, so nothing has been observed.")
+    if check is not None and good and check["checkpoint"] > good[-1].step and not any(verdicts.values()):
+        faults.append(f"The checkpoint of step {check['checkpoint']} is missing.")
+    elif check is not None and not verdicts and check["checkpoint"]:
+        faults.append("The checkpoints are missing.")
+    columns = {
+        "requested": record.requested,
+        "accepted": accepted(record.contract),
+        "observed": None if check is None else check["observed"],
+        "persisted": attempt(lambda: persisted(run, latest)),
+    }
+    notes = [f"Observed up to step {check['step']} of {record.contract.schedule.steps}."] if check else []
+    notes += [f"Verified {len(good)} of {len(verdicts)} checkpoint(s)."]
+    notes += [f"Descends from step {a.step} of {a.run} ({a.identity[:12]})." for a in record.lineage]
+    notes += [f"The run is not valid: {check['invalid']}."] if check and check["invalid"] else []
+    return Audit(Trace(columns), list(dict.fromkeys(faults)), notes)

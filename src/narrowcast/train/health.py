@@ -1,0 +1,96 @@
+"""A look inside each site: how much of each operand underflows or saturates, and where a NaN first appears.
+
+It is a pass of its own, uncompiled and in evaluation mode, so it leaves no trace on training.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from narrowcast.data.windows import Batch
+from narrowcast.models.projections import SiteGroup
+from narrowcast.quant.quantized import Quantized
+from narrowcast.train.state import TrainState
+
+# A rate past which a site is a likely cause of divergence. Healthy runs stay far below both.
+_ALARMING = {"saturation": 0.01, "underflow": 0.5}
+_ROUNDING_SLACK = 1 + 2**-20
+_WORDS = {"grad": "gradient"}
+
+
+@dataclass
+class Health:
+    counts: dict[tuple[str, str], Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    """By site and operand, in the order that they ran."""
+    first_not_finite: str | None = None
+    gradient_norms: dict[str, float] = field(default_factory=dict)
+
+    def rates(self) -> dict[str, dict[str, dict[str, float]]]:
+        """site → underflow or saturation → operand → its share of the values that are not zero."""
+        sites: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: {kind: {} for kind in _ALARMING})
+        for (site, operand), count in self.counts.items():
+            for kind in _ALARMING:
+                sites[site][kind][operand] = float(f"{count[kind] / max(count['nonzero'], 1):.3g}")
+        return dict(sites)
+
+    def suspect(self) -> str:
+        """The first site that went wrong, as far as this pass shows."""
+        if self.first_not_finite is not None:
+            return self.first_not_finite
+        rates = self.rates()
+        for site, operand in self.counts:
+            for kind, limit in _ALARMING.items():
+                if (rate := rates[site][kind][operand]) > limit:
+                    return f"{site}, with {rate:.1%} {kind} in its {_WORDS.get(operand, operand)}"
+        largest = max(self.gradient_norms, key=self.gradient_norms.__getitem__)
+        return f"{largest}, whose gradient is the largest (no site's values are out of range)"
+
+    def watch(self, group: SiteGroup, operand: str, x: Tensor, cast: Quantized | None) -> None:
+        """Sites of a group share their input, and have a slice each of the rest."""
+
+        def by_site(tensor: Tensor) -> Iterable[Tensor]:
+            axis = -2 if operand == "weight" else -1
+            return [tensor] * len(group.widths) if operand == "input" else tensor.split(group.widths, axis)
+
+        masks = {"not finite": ~x.isfinite(), "nonzero": x != 0}
+        if cast is not None:
+            largest = cast.cast.element.max * _ROUNDING_SLACK * (1.0 if cast.scale is None else cast.scale)
+            masks |= {
+                "underflow": masks["nonzero"] & (cast.elements.float() == 0),
+                "saturation": x.abs().float() > largest,
+            }
+        for kind, mask in masks.items():
+            for site, part in zip(group.binding.sites, by_site(mask), strict=True):
+                count = int(part.count_nonzero())
+                if cast is not None:
+                    self.counts[site.name, operand][kind] += count
+                if count and kind == "not finite" and self.first_not_finite is None:
+                    self.first_not_finite = f"{site.name}, whose {_WORDS.get(operand, operand)} is not finite"
+
+
+def inspect(state: TrainState, batches: Iterable[Batch]) -> Health:
+    """Forward and backward over `batches`, as far as the first that is not finite."""
+    health, model = Health(), state.model
+    groups = [module for module in model.modules() if isinstance(module, SiteGroup)]
+    for group in groups:
+        group.binding.watcher = partial(health.watch, group)
+    model.eval()
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            for batch in batches:
+                model(state.to_device(batch))[1].backward()
+                if health.first_not_finite is not None:
+                    break
+        for name, slot in (item for group in groups for item in group.slots().items()):
+            if slot.parameter.grad is not None:
+                norm = slot.of(slot.parameter.grad).norm().nan_to_num(torch.inf)
+                health.gradient_norms[name.removesuffix(".weight")] = float(norm)
+    finally:
+        model.train().zero_grad()
+        for group in groups:
+            group.binding.watcher = None
+    return health

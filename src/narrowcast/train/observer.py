@@ -1,0 +1,163 @@
+"""The trace's third column. Nothing here is read from the contract: it is what the live run is seen to do."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from narrowcast.data.corpus import Corpus
+from narrowcast.data.feed import Feed
+from narrowcast.nn.attention import CausalAttention
+from narrowcast.nn.binding import matmul_label
+from narrowcast.quant.rounding import DTYPE_NAMES
+from narrowcast.recipes import RECIPES
+from narrowcast.run.trace import Column, comparable
+from narrowcast.train.state import MOMENTS, TrainState
+from narrowcast.train.weights import weights_digest
+
+_ATTENTION = ""
+"""Stands among the sites' names for the attention of all blocks."""
+
+
+def starting_point(state: TrainState) -> str | None:
+    """The digest of the weights that a new run has; None if they are just those of its seed."""
+    weights, seed = state.tensors("model"), state.contract.schedule.seed
+    seeded = all(torch.equal(weight, state.model.initial(name, weight, seed)) for name, weight in weights.items())
+    return None if seeded else weights_digest(weights)
+
+
+class Observer:
+    """`earlier` is the column as of the checkpoint, on a resume; for a new run it holds the `parent` alone."""
+
+    def __init__(self, state: TrainState, feed: Feed, earlier: Column) -> None:
+        self._state, self._feed, self._parent = state, feed, earlier["parent"]
+        self._tiers = [{tier} for tier in earlier.get("accumulation", [])]
+        self._earlier_data: list[str] = earlier.get("dataset", [])
+        self._corpora: dict[int, Corpus] = {}
+        self._shapes: set[tuple[int, int]] = set()
+        self._rates: set[float] = set()
+        self._microbatches = self._windows = 0
+        # By stage: a checksum of the tokens that reached the model, less one of the tokens that should have.
+        self._mismatch = torch.zeros(len(state.contract.schedule.accumulation), dtype=torch.int64, device=state.device)
+        self._ran: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        self._counts = dict(self._tallies())
+        state.model.register_forward_hook(self._saw_microbatch)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Around one optimizer step."""
+        schedule, step = self._state.contract.schedule, self._state.progress.step + 1
+        self._microbatches = self._windows = 0
+        yield
+        self._tiers += [set() for _ in range(schedule.stage_at(step) + 1 - len(self._tiers))]
+        self._tiers[schedule.stage_at(step)].add(self._microbatches)
+        if factor := schedule.lr_factor_at(step):
+            self._rates |= {comparable(group["lr"] / factor) for group in self._state.optimizer.param_groups}
+
+    @contextmanager
+    def looking_away(self) -> Iterator[None]:
+        """Around passes that are not training, whose kernels must not pass for those of a step."""
+        self._collect()
+        yield
+        self._counts = dict(self._tallies())
+
+    def column(self) -> Column:
+        """What has been seen. Each site must have run since the last call."""
+        self._collect()
+        ran, self._ran, contract = self._ran, defaultdict(set), self._state.contract
+        shapes = (
+            n if length == contract.schedule.sequence else f"{n} of {length} tokens" for n, length in self._shapes
+        )
+        labels = (label.split() for _, label in ran[_ATTENTION])
+        kernels = (_on(used, kind, contract.attention_backend) for used, kind in labels)
+        backends = {site.name: site.backend for site in contract.sites}
+        return {
+            "microbatch": _one(shapes),
+            "accumulation": [_one(tiers) for tiers in self._tiers],
+            "optimizer": self._optimizer(),
+            "attention": _one(kernels),
+            "precision": {name: _recipe(ran[name], backends.get(name)) for name in self._state.model.precision.calls()},
+            "dataset": [self._dataset(stage) for stage in range(len(self._tiers))],
+            "tokenizer": _one(corpus.tokenizer for corpus in self._corpora.values()),
+            "parent": self._parent,
+        }
+
+    def _saw_microbatch(self, model: nn.Module, arguments: tuple[Tensor], _: object) -> None:
+        """This runs while the device is busy with the pass, and does not wait for it."""
+        if not model.training:
+            return
+        (tokens,), schedule, step = arguments, self._state.contract.schedule, self._state.progress.step + 1
+        windows, position = self._feed.place(step)
+        starts = windows.shuffled_starts(position + self._windows, len(tokens), schedule.seed)
+        for start in starts:
+            windows.corpus.witness(start, start + windows.length)
+        due = windows.read(starts)[:, : tokens.shape[1]].flatten()
+        seen = tokens[:, : windows.length].flatten()
+        weighted = (seen * torch.arange(1, len(seen) + 1, device=seen.device)).sum()
+        self._mismatch[schedule.stage_at(step)] += (weighted - int(due @ np.arange(1, len(due) + 1))).abs()
+        self._corpora[schedule.stage_at(step)] = windows.corpus
+        self._shapes.add((len(tokens), tokens.shape[1] - 1))
+        self._microbatches, self._windows = self._microbatches + 1, self._windows + len(tokens)
+
+    def _dataset(self, stage: int) -> str:
+        if stage not in self._corpora:
+            return self._earlier_data[stage] if stage < len(self._earlier_data) else "nothing read"
+        return (
+            "other tokens than the corpus has there"
+            if self._mismatch[stage]
+            else self._corpora[stage].identity_as_read()
+        )
+
+    def _optimizer(self) -> dict[str, Any]:
+        optimizer, live = self._state.optimizer, {id(p) for p in self._state.model.parameters()}
+        groups = optimizer.param_groups
+        held = {p: group for group in groups for p in group["params"] if id(p) in live and optimizer.state.get(p)}
+        moments = (optimizer.state[p].get(part) for p in held for part in MOMENTS)
+        return {
+            "name": type(optimizer).__name__,
+            "beta1": _one(group.get("betas", (None, None))[0] for group in groups),
+            "beta2": _one(group.get("betas", (None, None))[1] for group in groups),
+            "eps": _one(group.get("eps") for group in groups),
+            "weight_decay": _one(g.get("weight_decay") for p, g in held.items() if p.ndim > 1 or g.get("weight_decay")),
+            "moments": _one(None if moment is None else DTYPE_NAMES.get(moment.dtype) for moment in moments),
+            # A schedule of one step can have a rate of 0 throughout, which shows nothing of its peak.
+            "lr": _one(self._rates or [comparable(optimizer.defaults["lr"])]),
+            "parameters": sum(p.numel() for p in held),
+        }
+
+    def _tallies(self) -> Iterator[tuple[tuple[str, str, str], int]]:
+        for site, matmuls in self._state.model.precision.calls().items():
+            yield from (((site, matmul, label), n) for matmul, seen in matmuls.items() for label, n in seen.items())
+        for name, module in self._state.model.named_modules():
+            if isinstance(module, CausalAttention):
+                yield from (((_ATTENTION, name, label), n) for label, n in module.tally.read().items())
+
+    def _collect(self) -> None:
+        before, self._counts = self._counts, dict(self._tallies())
+        for (site, matmul, label), count in self._counts.items():
+            if count != before.get((site, matmul, label)):
+                self._ran[site].add((matmul, label))
+
+
+def _recipe(ran: set[tuple[str, str]], backend: str | None) -> str:
+    """The recipe whose three matmuls are exactly those that ran."""
+    for used in ("native", "emulated"):
+        for recipe in RECIPES.values():
+            if ran == {(matmul, matmul_label(used, a, b)) for matmul, (a, b) in recipe.matmuls.items()}:
+                return _on(used, recipe.name, backend)
+    return "; ".join(f"{matmul} {label}" for matmul, label in sorted(ran)) or "never ran"
+
+
+def _on(used: str, name: str, backend: str | None) -> str:
+    """The backend is placement and may change on a resume, so it shows only when it is the wrong one."""
+    return name if used == backend else f"{name} on the {used} backend"
+
+
+def _one(values: Iterable[Any]) -> Any:
+    """The value that all share, or else a list of the different ones."""
+    distinct = sorted(set(values), key=str)
+    return distinct[0] if len(distinct) == 1 else distinct or "never ran"

@@ -1,0 +1,114 @@
+"""A run under way: its state, the watch that is kept on it, and its checkpoints."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from narrowcast.errors import CheckError
+from narrowcast.run.audit import persisted
+from narrowcast.run.checkpoint import Checkpoint
+from narrowcast.run.folder import RunFolder
+from narrowcast.run.record import Record
+from narrowcast.run.trace import Column, Trace, accepted
+from narrowcast.storage import write_document
+from narrowcast.train.health import Health, inspect
+from narrowcast.train.launch import Launch
+from narrowcast.train.meters import Meters
+from narrowcast.train.observer import Observer, starting_point
+from narrowcast.train.state import PARTS, Progress, StepRecord, TrainState
+from narrowcast.train.validity import Course
+from narrowcast.train.weights import read_part, weights_digest, write_part
+
+
+class Trainer:
+    """Goes on from the checkpoint `resumed`; or else begins, with the weights of `parent` if there is one."""
+
+    def __init__(
+        self, run: RunFolder, launch: Launch, record: Record, resumed: Checkpoint | None, parent: Checkpoint | None
+    ) -> None:
+        self.run, self.contract, self.record = run, launch.contract, record
+        source = resumed or parent
+        weights: dict[str, Tensor] | None = None if source is None else read_part(source, "model")
+        self.state, self.feed, self.saved = TrainState(self.contract, weights), launch.feed(), resumed
+        if resumed is None:
+            self.course, earlier = Course(), {"parent": starting_point(self.state)}
+        else:
+            manifest = resumed.manifest
+            self.state.restore(Progress(**manifest["progress"]), partial(read_part, resumed))
+            self.course, earlier = Course(**manifest["course"]), manifest["observed"]
+        self.observer, self.meters = Observer(self.state, launch.feed(), earlier), Meters(self.contract)
+        launch.corpus.witness(self.feed.held_out.start, self.feed.held_out.stop)
+        self.invalid: str | None = None
+
+    def step(self) -> tuple[StepRecord, dict[str, Any]]:
+        """One step, and its line of metrics."""
+        step, control = self.state.progress.step + 1, self.contract.control
+        line: dict[str, Any] = {}
+        if control.health_every and (step == 1 or step % control.health_every == 0):
+            line["sites"] = self._inspect(step, microbatches=1).rates()
+        batches = self.feed.training(step)
+        self.meters.start()
+        with self.observer.step():
+            record = self.state.step(batches)
+        line = asdict(record) | self.meters.read(record) | line
+
+        now, before = (self.feed.place(n)[0].corpus.identity for n in (step, max(step - 1, 1)))
+        self.course = self.course.after(record, new_data=now != before)
+        if record.skipped:
+            # The step changed nothing, so running it again shows where it went wrong.
+            line["fault"] = self._inspect(step).suspect()
+            self.course = replace(self.course, first_fault=self.course.first_fault or line["fault"])
+        if breach := self.course.breach(
+            self.state.progress, self.contract.validity, step == self.contract.schedule.steps
+        ):
+            self.invalidate(breach)
+        return record, line
+
+    def invalidate(self, reason: str) -> None:
+        site = self.course.first_fault or self._inspect(self.state.progress.step).suspect()
+        self.invalid = f"at step {self.state.progress.step}, {reason}. The first site to go wrong: {site}"
+
+    def validate(self) -> float:
+        with self.observer.looking_away():
+            return self.state.evaluate(self.feed.validation())
+
+    def check(self, save: bool) -> None:
+        """Compare the four columns and stop on drift. A checkpoint is saved only from a run that had none."""
+        observed = self.observer.column()
+        self._compare(observed)
+        if save:
+            self.saved = self._save(observed)
+            self._compare(observed)
+            self.run.prune(self.contract.control.keep_checkpoints)
+
+    def _compare(self, observed: Column) -> None:
+        step, saved = self.state.progress.step, 0 if self.saved is None else self.saved.step
+        write_document(
+            self.run.audit_file, {"step": step, "checkpoint": saved, "observed": observed, "invalid": self.invalid}
+        )
+        columns = {"requested": self.record.requested, "accepted": accepted(self.contract), "observed": observed}
+        if drift := Trace(columns | {"persisted": persisted(self.run, self.saved)}).differences():
+            lines = [f"Stopped at step {step}: the run has drifted from its contract.", *drift.values()]
+            raise CheckError("\n  ".join(lines))
+
+    def _save(self, observed: Column) -> Checkpoint:
+        manifest = {
+            "identity": self.contract.identity,
+            "progress": asdict(self.state.progress),
+            "course": asdict(self.course),
+            "observed": observed,
+            "weights": weights_digest(self.state.tensors("model")),
+            "metrics": self.run.metrics.seal(),
+        }
+        checkpoint = self.run.checkpoint(self.state.progress.step)
+        with checkpoint.writing(manifest) as partial_checkpoint:
+            for part in PARTS:
+                write_part(partial_checkpoint, part, self.state.tensors(part))
+            self.record.write(partial_checkpoint.folder)
+        return checkpoint
+
+    def _inspect(self, step: int, microbatches: int | None = None) -> Health:
+        with self.observer.looking_away():
+            return inspect(self.state, self.feed.training(step)[:microbatches])

@@ -1,0 +1,78 @@
+"""Real processes: killed, signalled, out of room, or two at once."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+from support import child
+from support.small import flags, metrics, narrowcast, results
+
+KILLS = 30
+
+
+def command(corpus, run, **settings):
+    return ["train", *flags(corpus, **settings), "--out", run]
+
+
+def lines_in(run):
+    return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
+
+
+@pytest.mark.parametrize("body", ["ai", "moe"])
+def test_killed_at_random_moments_it_ends_as_an_unbroken_run_does(body, corpus, tmp_path):
+    settings = {"body": body, "layers": 1, "steps": 90, "accumulation": [1, 2], "checkpoint_every": 2}
+    run, chance, mid_save, reached = tmp_path / "killed", random.Random(0), 0, []
+    assert child.finish(child.start(*command(corpus, tmp_path / "whole", **settings))) == 0
+
+    def saving():
+        return any(run.glob("checkpoints/.step-*.partial"))
+
+    for kill in range(KILLS):
+        process = child.start(*command(corpus, run, **settings), *["--resume"][:kill])
+        if kill % 5 == 0:  # while it is starting up
+            child.wait_until((run / ".narrowcast").exists, process)
+        else:
+            child.wait_until(lambda goal=2 * kill + 3: lines_in(run) >= goal, process)
+        if kill % 5 in (1, 3):
+            child.wait_until(saving, process)
+        else:
+            time.sleep(chance.uniform(0, 0.03))
+        process.kill()
+        assert child.finish(process) == -signal.SIGKILL
+        mid_save += kill % 5 != 0 and saving()
+        reached.append(lines_in(run))
+
+    assert mid_save >= 3
+    assert reached[1] < 45 < reached[-1]  # the change of tier
+    assert child.finish(child.start(*command(corpus, run, **settings), "--resume")) == 0
+    assert results(run) == results(tmp_path / "whole")
+    assert not saving()
+    assert narrowcast("audit", run).status == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits_and_a_second_writer_is_refused(number, corpus, tmp_path):
+    run, log = tmp_path / "run", tmp_path / "log"
+    process = child.start(*command(corpus, run, steps=10**6, checkpoint_every=0), log=log)
+    child.wait_until(lambda: lines_in(run) >= 3, process)
+    rivals = [narrowcast(*command(corpus, run), *options) for options in ([], ["--resume"])]
+    os.kill(process.pid, number)
+    assert child.finish(process) == 128 + number
+    assert all(rival.status == 2 and "Another process is writing" in rival.err for rival in rivals)
+
+    last = metrics(run)[-1]["step"]
+    assert [path.name for path in run.glob("checkpoints/*")] == [f"step-{last:06d}"]
+    assert f"To go on: narrowcast train --resume --out {run}" in log.read_text()
+    assert narrowcast("train", "--resume", "--out", run, "--stop-after", last + 2).status == 0
+    assert [line["step"] for line in metrics(run)] == list(range(1, last + 3))
+
+
+def test_a_write_that_the_system_refuses_gives_a_message_and_loses_nothing(corpus, tmp_path):
+    run, log = tmp_path / "run", tmp_path / "log"
+    assert child.finish(child.start(*command(corpus, run), "--stop-after", 2)) == 0
+    assert child.finish(child.start("train", "--resume", "--out", run, log=log, file_limit=50_000)) == 1
+    assert "Traceback" not in log.read_text()
+    assert "step-000002 is intact" in log.read_text()
+    assert [path.name for path in run.glob("checkpoints/*")] == ["step-000002"]
