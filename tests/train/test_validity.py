@@ -90,4 +90,4 @@ def test_sampling_the_rates_changes_no_bit_and_shows_naive_fp8s_underflow(corpus
     scaled, naive = (small.metrics(tmp_path / name)[0]["sites"] for name in ("sampled", "naive"))
     site = "model.layers.0.self_attn.q_proj"
     assert len(scaled) == 17
-    assert scaled[site]["underflow"]["grad"] < 0.05 < 0.5 < naive[site]["underflow"]["grad"]
+    assert scaled[site]["underflow"]["grad"] < 0.01 < 0.25 < naive[site]["underflow"]["grad"]

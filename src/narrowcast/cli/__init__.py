@@ -1,5 +1,6 @@
 """The `narrowcast` command. Each subcommand imports what it needs when it runs, so that `--help` answers at once."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -36,6 +37,8 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     """Exit status: 0 done, 1 a run or a check failed, 2 bad input."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal that is not UTF-8 should not cost the result
     try:
         app(arguments, prog_name="narrowcast")
     except NarrowcastError as error:
