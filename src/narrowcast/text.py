@@ -1,6 +1,7 @@
 """Reading users' text files, however they were saved."""
 
 import codecs
+import os
 from itertools import islice
 from pathlib import Path
 
@@ -45,3 +46,8 @@ def read_small_text(path: Path, limit: int) -> str:
 
 def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def user_path(name: object) -> Path:
+    """A path from a config file has met no shell, so its `~` is expanded here."""
+    return Path(os.path.expanduser(str(name)))  # noqa: PTH111 (pathlib's raises on an unknown user)

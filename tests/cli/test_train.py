@@ -117,3 +117,16 @@ def test_help_does_not_wait_for_torch():
     assert b"--accumulation" in done.stdout
     assert b"narrowcast.contract" in done.stderr
     assert b"torch" not in done.stderr
+
+
+def test_a_users_own_file_is_not_written_over(corpus, tmp_path):
+    (tmp_path / "tokenizer.json").write_text("mine")
+    assert "would write over" in narrowcast("train", *flags(corpus), "--out", tmp_path).err
+    assert contents(tmp_path) == {tmp_path / "tokenizer.json": b"mine"}
+
+
+@pytest.mark.parametrize("options", [["--compile"], ["--seed", "abc"], ["--bogus"]])
+def test_every_refusal_answers_in_json_if_asked(options, corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    done = narrowcast("train", *flags(corpus), *options, "--out", tmp_path / "run", "--json")
+    assert (done.status, list(done.json), (tmp_path / "run").exists()) == (2, ["error"], False)

@@ -116,3 +116,20 @@ def test_a_copy_has_state_of_its_own():
 def test_bad_arguments_are_named(arguments, options, message):
     with pytest.raises(nc.NarrowcastError, match=message):
         nc.convert(*arguments, **options)
+
+
+def test_a_copy_is_not_left_with_scales_that_nobody_moves():
+    layer = nn.Linear(16, 16, bias=False)
+    precision, x = nc.convert(layer, "fp8_delayed"), torch.randn(8, 16)
+    layer(x / 100)
+    precision.commit()
+    assert oracle.error(copy.deepcopy(layer)(x), x @ layer.weight.T) < 0.1
+    assert torch.equal(copy.deepcopy((layer, precision))[0](x), layer(x))
+
+
+def test_pytorchs_encoder_runs_narrow_in_inference_too():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    precision = nc.convert(encoder, "fp8")
+    with torch.no_grad():
+        encoder(torch.randn(1, 3, 16), src_key_padding_mask=torch.tensor([[False, False, True]]))
+    assert [sum(site["output"].values()) for site in precision.calls().values()] == [1, 1]

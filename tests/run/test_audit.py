@@ -179,7 +179,9 @@ def test_a_flipped_bit_in_the_token_cache_is_caught_and_mended_by_a_resume(corpu
     cache = str(tmp_path / "cache")
     tokens = opened(corpus, cache=cache).folder / "tokens.bin"
     tokens.write_bytes(tokens.read_bytes()[:-1] + bytes([tokens.read_bytes()[-1] ^ 1]))
-    assert "dataset in stage 1" in small.train(corpus, tmp_path / "run", cache=cache).err
+    message = small.train(corpus, tmp_path / "run", cache=cache).err
+    assert "dataset in stage 1" in message
+    assert f"The token cache {tokens.parent} was damaged" in message
     assert small.resume(tmp_path / "run").status == audit(tmp_path / "run").status == 0
 
 

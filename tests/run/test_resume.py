@@ -157,3 +157,22 @@ def test_a_child_of_another_shape_is_refused(corpus, tmp_path):
     train(corpus, tmp_path / "parent")
     done = train(corpus, tmp_path / "child", "--parent", tmp_path / "parent", width=64)
     assert (done.status, "width: 48 → 64" in done.err, (tmp_path / "child").exists()) == (2, True, False)
+
+
+def test_a_resume_remembers_where_the_data_went_and_what_to_keep(corpus, tmp_path):
+    train(shutil.copy(corpus, tmp_path / "a.txt"), tmp_path / "run", "--stop-after", 1)
+    moved = (tmp_path / "a.txt").rename(tmp_path / "b.txt")
+    resume(tmp_path / "run", "--data", moved, "--checkpoint-every", 1, "--set", "keep_checkpoints=0", "--stop-after", 2)
+    assert resume(tmp_path / "run").status == narrowcast("audit", tmp_path / "run").status == 0
+    assert steps_kept(tmp_path / "run") == list("123456")
+
+
+def test_a_child_killed_before_its_first_checkpoint_finds_its_parent_again(corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(corpus, "parent")
+    for name in ("whole", "killed"):
+        train(corpus, f"runs/{name}", "--parent", "parent")
+    shutil.rmtree("runs/killed/checkpoints")
+    monkeypatch.chdir("runs")
+    assert "starting it again from step 0" in resume("killed").err
+    assert results(tmp_path / "runs/killed") == results(tmp_path / "runs/whole")

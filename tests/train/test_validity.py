@@ -91,3 +91,9 @@ def test_sampling_the_rates_changes_no_bit_and_shows_naive_fp8s_underflow(corpus
     site = "model.layers.0.self_attn.q_proj"
     assert len(scaled) == 17
     assert scaled[site]["underflow"]["grad"] < 0.01 < 0.25 < naive[site]["underflow"]["grad"]
+
+
+@pytest.mark.parametrize("settings", [{"body": "moe", "lr": 1e6}, {"steps": 1, "lr": 1e3, "warmup": 0}])
+def test_a_blow_up_that_no_taken_step_shows_is_invalid_too(settings, corpus, tmp_path):
+    done = small.train(corpus, tmp_path, **settings)
+    assert (done.status, done.json["valid"], list(tmp_path.glob("checkpoints/*"))) == (1, False, [])

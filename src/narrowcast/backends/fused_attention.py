@@ -16,7 +16,8 @@ def fused_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if share > 1 and q.is_cuda and (q.shape[-1] > _FLASH_HEAD_DIM or q.dtype == torch.float32):
         # Only the memory-efficient kernel takes these, and it wants a key head for each query head.
         k, v, share = k.repeat_interleave(share, dim=2), v.repeat_interleave(share, dim=2), 1
-    with sdpa_kernel(_KERNELS, set_priority=True):
+    # cuDNN plans anew for each length, which generation would pay for at every token.
+    with sdpa_kernel(_KERNELS if torch.is_grad_enabled() else _KERNELS[1:], set_priority=True):
         out = F.scaled_dot_product_attention(
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, enable_gqa=share > 1
         )

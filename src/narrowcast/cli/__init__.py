@@ -41,6 +41,10 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")  # a terminal that is not UTF-8 should not cost the result
     try:
         app(arguments, prog_name="narrowcast")
+    except SystemExit as stop:
+        if stop.code == 2 and "--json" in arguments:  # the parser's own refusals, which it has explained already
+            print(to_json({"error": "The command line is not valid: standard error says why."}))
+        raise
     except NarrowcastError as error:
         print(f"narrowcast: {error}", file=sys.stderr)
         if "--json" in arguments:

@@ -1,6 +1,5 @@
 import shlex
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,6 +9,7 @@ from narrowcast.cli.options import Json, answer, takes_request
 from narrowcast.contract.layers import DEFAULT_BODY
 from narrowcast.contract.request import Request
 from narrowcast.errors import InputError
+from narrowcast.text import user_path
 
 
 @takes_request
@@ -31,7 +31,7 @@ def train(
     out = request.asked("out", None)
     if out is None and resume:
         raise InputError("--resume needs the run's folder. Add --out RUN.")
-    run = fresh_folder(str(request.asked("body", DEFAULT_BODY))) if out is None else RunFolder(Path(str(out)))
+    run = fresh_folder(str(request.asked("body", DEFAULT_BODY))) if out is None else RunFolder(user_path(out))
     with run.claimed(resume):
         from narrowcast.train import loop
 

@@ -20,6 +20,7 @@ from narrowcast.data.tokenizer import Tokenizer
 from narrowcast.errors import CheckError, InputError, NarrowcastError
 from narrowcast.messages import say
 from narrowcast.storage import FORMAT, digest
+from narrowcast.text import user_path
 
 _WORTH_A_MESSAGE = 50 * 10**6
 
@@ -29,7 +30,7 @@ def open_corpus(names: Sequence[str], inputs: Inputs, tokenizer: Tokenizer, voca
     sources = find_sources(names)
     stamps = [(str(s.path.resolve()), s.named, (t := s.path.stat()).st_size, t.st_ctime_ns) for s in sources]
     options = inputs.model_dump(include={"text_field", "encoding", "token_dtype"})
-    home = Path(inputs.cache).expanduser() if inputs.cache else _default_home()
+    home = user_path(inputs.cache) if inputs.cache else _default_home()
     folder = home / digest([FORMAT, stamps or [sys.base_prefix, sys.version], options, tokenizer.identity, vocab])[:32]
     with suppress(NarrowcastError, OSError):
         return Corpus(folder)

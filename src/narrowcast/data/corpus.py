@@ -60,6 +60,10 @@ class Corpus:
                 self._changed[block] = found
                 (self.folder / MANIFEST).unlink(missing_ok=True)  # so that the next run tokenizes it again
 
+    @property
+    def damaged(self) -> bool:
+        return bool(self._changed)
+
     def identity_as_read(self) -> str:
         checksums = self._checksums.copy() if self._changed else self._checksums
         for block, found in self._changed.items():

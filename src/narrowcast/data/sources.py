@@ -1,12 +1,12 @@
 """From what a user named (files, folders and globs) to a list of files, in a fixed order."""
 
 import glob
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast.errors import InputError, suggestion
+from narrowcast.text import user_path
 
 MAX_FILES = 100_000
 MARKER = ".narrowcast"
@@ -38,11 +38,13 @@ def find_sources(names: Sequence[str]) -> list[Source]:
 
 
 def _expand(name: str) -> Iterator[Source]:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    path = user_path(name)
     if not name.strip():
         raise InputError("One of the names in data is empty.")
     if path.is_file():
         yield Source(path, named=True)
+    elif (path / MARKER).exists():
+        raise InputError(f"{name} is a run's folder. To train on files in it, name them or use a glob.")
     elif path.is_dir():
         yield from _within(path, frozenset())
     elif path.exists():

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from narrowcast.errors import InputError, first_line, suggestion
 from narrowcast.storage import digest
-from narrowcast.text import read_small_text
+from narrowcast.text import read_small_text, user_path
 
 Tokens = NDArray[np.integer]
 FILE_NAME = "tokenizer.json"
@@ -78,7 +78,7 @@ def load_tokenizer(name: str) -> Tokenizer:
     """`bytes`, a tokenizer.json or its folder, or the name of a model on Hugging Face."""
     if name == "bytes":
         return Bytes()
-    path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    path = user_path(name)
     if path.is_dir():
         path /= FILE_NAME
     elif not path.exists() and not name.endswith(".json") and not name.startswith((".", "/", "~")):

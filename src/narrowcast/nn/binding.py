@@ -114,4 +114,4 @@ def _as_stored(q: Quantized) -> Cast:
 
 
 def _revision(weight: Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), weight._version
+    return weight.data_ptr(), 0 if weight.is_inference() else weight._version

@@ -64,6 +64,7 @@ def convert(
     members = [_adopt(i.layer, *plans[i.name], backend) if i.layer and i.name in plans else _left(i) for i in found]
     layers = [member for member in members if isinstance(member, NarrowLinear)]
     precision = Precision(members, notes)
+    _close_fast_paths(model)
     if optimizer is not None:
         optimizer.register_step_post_hook(lambda *_: precision.commit())
     if cache_weights:
@@ -128,6 +129,19 @@ def _adopt(layer: nn.Linear, choice: Choice, binding: Binding, backend: str) -> 
 @cache
 def _narrow_class(original: type[nn.Linear]) -> type[NarrowLinear]:
     return NarrowLinear if original is nn.Linear else type(original.__name__, (original, NarrowLinear), {})
+
+
+def _close_fast_paths(model: nn.Module) -> None:
+    """In inference PyTorch's encoder reads its linears' weights directly, unless one of its modules has a hook."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.linear1.register_forward_pre_hook(_nothing)
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
+def _nothing(*_: Any) -> None:
+    return None
 
 
 def _left(item: Found) -> Site:

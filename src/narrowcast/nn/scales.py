@@ -5,6 +5,7 @@ Within a step the scales are frozen, and passes only merge amaxes by max, so rep
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,10 @@ class Scaler:
         self.frozen = torch.zeros(matrices, dtype=torch.float32, device=device)
         self.pending = torch.zeros_like(self.frozen)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Nobody commits for a copy of a model, so it scales from its own tensors, not by a scale gone stale."""
+        return vars(self) | {"frozen": torch.zeros_like(self.frozen), "pending": torch.zeros_like(self.pending)}
+
     def view(self, learning: bool) -> Delayed:
         return Delayed(self.frozen, self.pending if learning else None)
 
@@ -40,6 +45,12 @@ class Histories:
         largest = [scaler.element.max for scaler in scalers.values() for _ in range(len(scaler.frozen))]
         self._largest = torch.tensor(largest, dtype=torch.float32, device="cpu")
         self._table = self._largest.new_zeros(len(largest), HISTORY_LENGTH)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Copied together with its model, it gives the copy's scalers their scales back."""
+        vars(self).update(state)
+        if self._scalers:
+            self._begin_step()
 
     def commit(self, accept: Tensor | None = None) -> None:
         """Advance the histories by the pending amaxes, unless `accept` (a bool on the device) is false."""

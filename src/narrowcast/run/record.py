@@ -14,6 +14,7 @@ FILE_NAME = "contract.json"
 
 class Ancestor(BaseModel, frozen=True):
     run: str
+    """Its folder: absolute if it was given so, and otherwise as seen from its child's."""
     step: int
     identity: str
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from narrowcast.backends.device import find_device
 from narrowcast.contract.contract import Content, Contract
@@ -21,6 +20,7 @@ from narrowcast.run.folder import RunFolder
 from narrowcast.run.inherit import check_fits_parent, check_unchanged, inheriting
 from narrowcast.run.record import Ancestor
 from narrowcast.run.trace import Column, expected
+from narrowcast.text import user_path
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
     contract = resolve(request, device, content)
     if resumed is not None and record is not None:
         check_unchanged(record.contract, contract, resumed)
-        contract = moved(record.contract, device, contract.control)
+        contract = _relocated(moved(record.contract, device, contract.control), contract)
 
     # Straight from the request, so that a fault in the resolver, or after it, shows as a difference.
     shape, numerics = merged.group(Shape, vocab=tokenizer.vocab), merged.group(Numerics)
@@ -81,9 +81,18 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
     return launch
 
 
+def _relocated(stored: Contract, asked: Contract) -> Contract:
+    """The stored contract, with the data where it is now, and the sources of whatever was said anew."""
+    paths = {key: getattr(asked.inputs, key) for key in Inputs.model_fields if key not in ("tokenizer", "parent")}
+    said = {key: source for key, source in asked.sources.items() if source in ("flag", "file")}
+    return stored.model_copy(
+        update={"inputs": stored.inputs.model_copy(update=paths), "sources": stored.sources | said}
+    )
+
+
 def _find_parent(name: str) -> tuple[RunFolder, Checkpoint]:
     """A run's last good checkpoint, or the very checkpoint that is named."""
-    path = Path(name)
+    path = user_path(name)
     run = RunFolder(path.parent.parent if path.parent.name == "checkpoints" else path)
     identity = run.record().contract.identity
     if path == run.path:

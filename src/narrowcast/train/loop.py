@@ -1,7 +1,6 @@
 """The training loop."""
 
 import errno
-import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -65,8 +64,6 @@ def _loop(trainer: Trainer) -> Outcome:
             record, line = trainer.step()
             if step == schedule.steps or _due(step, control.validate_every):
                 line["val_loss"] = trainer.validate()
-                if not math.isfinite(line["val_loss"]) and not trainer.invalid:
-                    trainer.invalidate("its validation loss is not finite")
             run.metrics.append(line)
             log(line)
             show(record)
@@ -84,13 +81,14 @@ def _loop(trainer: Trainer) -> Outcome:
     progress = trainer.state.progress
     finished = progress.step == schedule.steps
     signal = None if finished or trainer.invalid else stop.signal
+    val_loss = line["val_loss"] if "val_loss" in line else None if signal else trainer.validate()
     return Outcome(
         identity=trainer.contract.identity,
         out=str(run.path),
         steps=progress.step,
         finished=finished,
         loss=line.get("loss"),
-        val_loss=line["val_loss"] if "val_loss" in line else None if signal else trainer.validate(),
+        val_loss=val_loss,
         skipped=progress.skipped,
         valid=trainer.invalid is None,
         reason=trainer.invalid or "",

@@ -3,12 +3,15 @@
 import ctypes
 import os
 import platform
+import shutil
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
 import narrowcast
+from narrowcast.errors import InputError
+from narrowcast.hardware import Device
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -24,6 +27,14 @@ def set_up(device: torch.device, deterministic: bool) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def check_compiler(device: Device) -> None:
+    """Compiling needs one: for the kernels on a CPU, and for Triton's launchers on a GPU."""
+    variable, usual = ("CC", ["gcc", "clang"]) if device.is_gpu else ("CXX", ["g++", "clang++"])
+    names = os.environ.get(variable, "").split()[:1] or usual
+    if not any(map(shutil.which, names)):
+        raise InputError(f"Compiling needs {' or '.join(names)}, which is not here. Install it, or use --no-compile.")
 
 
 def engine() -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from narrowcast.contract.request import Request
 from narrowcast.contract.show import headline
@@ -9,11 +10,11 @@ from narrowcast.errors import CheckError, InputError
 from narrowcast.messages import say
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
-from narrowcast.run.record import Record
+from narrowcast.run.record import Ancestor, Record
 from narrowcast.storage import write_whole
 from narrowcast.train import board
 from narrowcast.train.launch import prepare
-from narrowcast.train.process import engine
+from narrowcast.train.process import check_compiler, engine
 from narrowcast.train.trainer import Trainer
 
 
@@ -26,16 +27,15 @@ def open_run(request: Request, run: RunFolder, resume: bool) -> Trainer:
     contract = launch.contract
     if contract.control.tensorboard:
         board.check_installed()
+    if contract.control.compile:
+        check_compiler(contract.device)
     say(headline(contract))
 
-    if stored is None:
-        workdir, checkpoint = os.path.relpath(Path.cwd(), run.path.resolve()), None
-        record = Record(
-            contract=contract, requested=launch.requested, lineage=launch.lineage, engine=engine(), workdir=workdir
-        )
-    else:
-        checkpoint = run.last_good(contract.identity)
-        record = stored.model_copy(update={"contract": contract, "engine": engine()})
+    workdir, checkpoint = os.path.relpath(Path.cwd(), run.path.resolve()), run.last_good(contract.identity)
+    requested, lineage = (
+        (launch.requested, _seen_from(run, launch.lineage)) if stored is None else (stored.requested, stored.lineage)
+    )
+    record = Record(contract=contract, requested=requested, lineage=lineage, engine=engine(), workdir=workdir)
     if resume:
         _announce(run, record, checkpoint)
     trainer = Trainer(run, launch, record, checkpoint, None if checkpoint else _parent_checkpoint(run, record))
@@ -45,7 +45,21 @@ def open_run(request: Request, run: RunFolder, resume: bool) -> Trainer:
         record.write(run.path)
     else:
         run.rewind(trainer.state.progress.step)
+        if _lasting(record) != _lasting(stored):
+            record.write(run.path)
     return trainer
+
+
+def _seen_from(run: RunFolder, lineage: tuple[Ancestor, ...]) -> tuple[Ancestor, ...]:
+    if not lineage or Path(lineage[0].run).is_absolute():
+        return lineage
+    relative = os.path.relpath(Path(lineage[0].run).resolve(), run.path.resolve())
+    return (lineage[0].model_copy(update={"run": relative}), *lineage[1:])
+
+
+def _lasting(record: Record) -> dict[str, Any]:
+    """The settings that the next resume will inherit. It must not forget where the data went, or what to keep."""
+    return record.contract.settings | {"out": None, "stop_after": None}
 
 
 def _announce(run: RunFolder, record: Record, checkpoint: Checkpoint | None) -> None:
@@ -73,7 +87,7 @@ def _parent_checkpoint(run: RunFolder, record: Record) -> Checkpoint | None:
     if not record.lineage:
         return None
     parent = record.lineage[0]
-    checkpoint = RunFolder(run.path.resolve() / record.workdir / parent.run).checkpoint(parent.step)
+    checkpoint = RunFolder(run.path.resolve() / parent.run).checkpoint(parent.step)
     if run.has_contract and (fault := checkpoint.fault(parent.identity)):
         raise CheckError(f"This run has no checkpoint of its own yet, and cannot start from its parent's. {fault}")
     return checkpoint

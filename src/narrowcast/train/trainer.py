@@ -1,9 +1,12 @@
 """A run under way: its state, the watch that is kept on it, and its checkpoints."""
 
+import math
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from narrowcast.errors import CheckError
@@ -40,6 +43,7 @@ class Trainer:
             self.course, earlier = Course(**manifest["course"]), manifest["observed"]
         self.observer, self.meters = Observer(self.state, launch.feed(), earlier), Meters(self.contract)
         launch.corpus.witness(self.feed.held_out.start, self.feed.held_out.stop)
+        self._corpora = [launch.corpus, *launch.staged.values()]
         self.invalid: str | None = None
 
     def step(self) -> tuple[StepRecord, dict[str, Any]]:
@@ -47,7 +51,8 @@ class Trainer:
         step, control = self.state.progress.step + 1, self.contract.control
         line: dict[str, Any] = {}
         if control.health_every and (step == 1 or step % control.health_every == 0):
-            line["sites"] = self._inspect(step, microbatches=1).rates()
+            with suppress(torch.OutOfMemoryError):  # it needs more than a compiled step, and is not worth a run
+                line["sites"] = self._inspect(step, microbatches=1).rates()
         batches = self.feed.training(step)
         self.meters.start()
         with self.observer.step():
@@ -72,7 +77,11 @@ class Trainer:
 
     def validate(self) -> float:
         with self.observer.looking_away():
-            return self.state.evaluate(self.feed.validation())
+            loss = self.state.evaluate(self.feed.validation())
+        # The last step's damage shows in no training loss. The bar is a blind guess, since overfitting is not a fault.
+        if not self.invalid and not loss <= math.log(self.contract.model.vocab) + self.contract.validity.divergence:
+            self.invalidate(f"its validation loss is {loss:.3g}, far worse than a blind guess")
+        return loss
 
     def check(self, save: bool) -> None:
         """Compare the four columns and stop on drift. A checkpoint is saved only from a run that had none."""
@@ -91,6 +100,9 @@ class Trainer:
         columns = {"requested": self.record.requested, "accepted": accepted(self.contract), "observed": observed}
         if drift := Trace(columns | {"persisted": persisted(self.run, self.saved)}).differences():
             lines = [f"Stopped at step {step}: the run has drifted from its contract.", *drift.values()]
+            lines += [
+                f"The token cache {c.folder} was damaged. --resume makes it again." for c in self._corpora if c.damaged
+            ]
             raise CheckError("\n  ".join(lines))
 
     def _save(self, observed: Column) -> Checkpoint:

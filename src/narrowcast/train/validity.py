@@ -1,5 +1,6 @@
 """When a run stops being valid: too many skipped steps, or a loss that has climbed away from its best."""
 
+import math
 from dataclasses import dataclass, replace
 
 from narrowcast.contract.settings import Validity
@@ -22,7 +23,7 @@ class Course:
         """On new data the loss may rightly jump, so its best is forgotten."""
         if new_data:
             return replace(self, smoothed=None, best=None).after(record, new_data=False)
-        if record.skipped:
+        if not math.isfinite(record.loss):
             return self
         if self.smoothed is None or self.best is None:
             return replace(self, smoothed=record.loss, best=record.loss)
