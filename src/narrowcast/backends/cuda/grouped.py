@@ -91,5 +91,6 @@ def grouped_matmul(
         RAGGED_DEPTH=b.ndim == 2, EXPERTS=triton.next_power_of_2(len(ends)),
         IMPRECISE=_PROMOTE_EVERY if promoting else None,
         TILE_M=TILE_M, TILE_N=tile_n, TILE_K=_TILE_K[size], num_warps=8, num_stages=3,
+        maxnreg=255 if size == 4 else None,  # left to itself, ptxas stops FP32 at 128 and spills
     )  # fmt: skip
     return out
