@@ -5,7 +5,7 @@ at it and in FP32 where it is not, and the scales are applied to the product.
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -92,6 +92,10 @@ class Emulated:
     name: ClassVar[str] = "emulated"
     row_alignment: ClassVar[int] = 1
 
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float32
+
     def quantize(
         self, x: Tensor, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool
     ) -> tuple[Quantized | None, Quantized | None]:
@@ -104,6 +108,12 @@ class Emulated:
             Quantized(data, scale, cast, tuple(data.shape)) if rows else None,
             Quantized(data.mT, scale, cast, tuple(data.mT.shape)) if columns else None,
         )
+
+    def share(self, rows: Quantized, columns: Quantized) -> tuple[Quantized, Quantized]:
+        if rows.cast != columns.cast or rows.data.dtype in (torch.float32, self._dtype):
+            return rows, columns
+        widened = _widen(rows.data, self._dtype)
+        return replace(rows, widened=widened), replace(columns, widened=widened.mT)
 
     def matmul(self, a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, fast: bool) -> Tensor:
         left, right = self.multiplicands(a, b)
@@ -126,8 +136,8 @@ class Emulated:
 
     def multiplicands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         """Both operands' elements, in the fastest dtype that holds them exactly."""
-        left, right = a.elements, b.elements
-        dtype = torch.bfloat16 if self.bf16 and torch.float32 not in (left.dtype, right.dtype) else torch.float32
+        left, right = (q.elements if q.widened is None else q.widened for q in (a, b))
+        dtype = torch.float32 if torch.float32 in (left.dtype, right.dtype) else self._dtype
         return (
             left if left.dtype == dtype else _widen(left, dtype),
             right if right.dtype == dtype else _widen(right, dtype),

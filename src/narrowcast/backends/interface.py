@@ -27,6 +27,9 @@ class Backend(Hashable, Protocol):
     ) -> tuple[Quantized | None, Quantized | None]:
         """`x` if `rows` and its transpose if `columns`. x: [rows, columns] or [experts, rows, columns]."""
 
+    def share(self, rows: Quantized, columns: Quantized) -> tuple[Quantized, Quantized]:
+        """Both orientations of one cast are about to be multiplied and dropped: do once what both would need."""
+
     def matmul(self, a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, fast: bool) -> Tensor:
         """[m, k] × [n, k] → [m, n]. `fast` allows an accumulator with fewer bits than FP32."""
 

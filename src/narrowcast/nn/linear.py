@@ -59,6 +59,8 @@ class _Linear(torch.autograd.Function):
         dx = dw = None
         if w_data is not None or x_data is not None:
             g_rows, g_columns = binding.quantize("grad", grad, w_data is not None, x_data is not None, ctx.learning)
+        if w_data is not None and x_data is not None:
+            g_rows, g_columns = binding.backend.share(g_rows, g_columns)
         if w_data is not None:
             w_columns = Quantized(w_data, w_scale, binding.recipe.weight.columns, ctx.w_shape)
             dx = binding.multiply("input_grad", g_rows, w_columns, x_dtype, ends)

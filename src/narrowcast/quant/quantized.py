@@ -21,6 +21,8 @@ class Quantized:
     """FP32, one for each matrix; None for formats of 16 bits and more."""
     cast: Cast
     shape: tuple[int, ...]
+    widened: Tensor | None = None
+    """The same elements in a dtype that the device multiplies, if a backend has them at hand."""
 
     @property
     def elements(self) -> Tensor:
@@ -51,7 +53,9 @@ def encode(
         scale = torch.where(frozen.view_as(scale) > 0, frozen.view_as(scale), scale)
     # The clamp would turn Inf into a plausible number, so the scale carries the bad news instead.
     scale = torch.where(amax.isfinite(), scale, torch.nan)
-    elements = (x * scale.reciprocal()).clamp_(-largest, largest)
+    elements = x * scale.reciprocal()
+    if frozen is not None or not scaled:  # under its own scale, nothing is out of range
+        elements.clamp_(-largest, largest)
     return elements.to(DTYPES[element], memory_format=torch.contiguous_format), scale
 
 

@@ -54,6 +54,9 @@ class Cuda(CudaStock):
             Quantized(by_columns, scale, cast, (*stack, width, height)) if columns else None,
         )
 
+    def share(self, rows: Quantized, columns: Quantized) -> tuple[Quantized, Quantized]:
+        return rows, columns
+
     def matmul(self, a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, fast: bool) -> Tensor:
         if a.scale is None or b.scale is None:
             return super().matmul(a, b, dtype, bias, fast)
