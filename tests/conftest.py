@@ -30,8 +30,9 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _same_on_every_machine(monkeypatch):
-    """Seeded, and multiplying in FP32 whatever instructions this CPU has."""
+def _same_on_every_machine(monkeypatch, tmp_path_factory):
+    """Seeded, away from any ledger, and multiplying in FP32 whatever instructions this CPU has."""
+    monkeypatch.chdir(tmp_path_factory.getbasetemp())
     torch.manual_seed(0)
     describe = devices.describe
     monkeypatch.setattr(devices, "describe", lambda d: dataclasses.replace(describe(d), bf16=d.type == "cuda"))

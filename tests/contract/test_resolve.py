@@ -19,7 +19,7 @@ CONTENT = Content(dataset="abc", tokens=10**7, tokenizer="bytes", vocab=256)
 
 @pytest.fixture
 def contract(tmp_path):
-    def make(*assignments, toml=None, device=CPU, content=CONTENT, policy=None):
+    def make(*assignments, toml=None, device=CPU, content=CONTENT, policy=()):
         path = None if toml is None else tmp_path / "config.toml"
         if path:
             path.write_bytes(toml if isinstance(toml, bytes) else toml.encode())
@@ -49,7 +49,7 @@ def test_each_body_has_its_own_defaults(contract, body, head_dim, profile, linea
 
 
 def test_a_flag_beats_the_file_which_beats_a_policy_which_beats_the_body(contract):
-    policy = Layer("policy", {"linear": "fp8"})
+    policy = [Layer("policy", {"linear": "fp8"})]
     ladder = [
         contract(),
         contract(policy=policy),

@@ -34,7 +34,7 @@ def describe(device: torch.device) -> Device:
         return Device(str(device), gpu.name, gpu.major >= 8, capability, triton, gpu.total_memory)
     if device.type == "cpu":
         bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-        model = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+        model = f"{_processor()} with {torch.backends.cpu.get_cpu_capability()}"
         return Device("cpu", model, bf16, triton=triton, memory=_host_memory())
     return Device(str(device), device.type, bf16=False)
 
@@ -46,3 +46,10 @@ def _host_memory() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits)
+
+
+def _processor() -> str:
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{platform.machine()} CPU"

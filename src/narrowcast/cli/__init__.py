@@ -7,9 +7,14 @@ from typing import Annotated
 import typer
 
 import narrowcast
+from narrowcast.cli.ablate import ablate
 from narrowcast.cli.audit import audit
 from narrowcast.cli.bench import bench
 from narrowcast.cli.doctor import doctor
+from narrowcast.cli.evidence import evidence
+from narrowcast.cli.formats import formats
+from narrowcast.cli.promote import promote
+from narrowcast.cli.report import report
 from narrowcast.cli.resolve import resolve
 from narrowcast.cli.sample import sample
 from narrowcast.cli.train import train
@@ -17,7 +22,7 @@ from narrowcast.errors import InputError, NarrowcastError
 from narrowcast.storage import to_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, resolve, audit, sample, doctor, bench):
+for command in (train, resolve, audit, sample, ablate, evidence, promote, report, formats, doctor, bench):
     app.command()(command)
 
 

@@ -11,12 +11,25 @@ from typer import Argument, Option
 
 from narrowcast.contract.bodies import BODIES, PROFILES
 from narrowcast.contract.request import Request, read_request
+from narrowcast.contract.settings import Control
+from narrowcast.errors import InputError
 from narrowcast.recipes import ATTENTIONS, RECIPES
 from narrowcast.storage import to_json
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
 DeviceName = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Run = Annotated[Path, Argument(help="A folder that train wrote.", show_default=False)]
+LedgerPath = Annotated[Path, Option(help="The folder of evidence.")]
+DEFAULT_LEDGER = Path(Control.model_fields["ledger"].default)
+
+
+def write_output(path: Path, content: bytes) -> str:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    return str(path)
 
 
 def answer(as_json: bool, fields: dict[str, Any], text: str, ok: bool = True) -> None:
@@ -50,7 +63,7 @@ def _request(
     microbatch: Annotated[int | None, Option(help="Sequences in one forward pass.")] = None,
     sequence: Annotated[int | None, Option(help="Tokens in one sequence.")] = None,
     accumulation: Annotated[str | None, Option(help="Microbatches a step; 1,2,4 is a ramp in equal stages.")] = None,
-    ledger: Annotated[str | None, Option(help="The folder for evidence. Recorded, but not yet read.")] = None,
+    ledger: Annotated[str | None, Option(help="The folder of evidence. Default: evidence/.")] = None,
     out: Annotated[str | None, Option(help="The run's folder. Default: a new one under runs/.")] = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any key of the file; repeatable.")

@@ -1,5 +1,6 @@
 """Precedence: which value each setting takes, and where that value came from."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,6 +13,8 @@ from narrowcast.errors import InputError, one_of
 from narrowcast.hardware import Device
 
 DEFAULT_BODY = "edge"
+EVIDENCE = "evidence"
+"""How the source of a promoted setting begins."""
 BASE_MEMORY = 75 * 10**9
 """A GPU with this much memory suits the `base` size."""
 
@@ -45,7 +48,7 @@ class Merged:
         raise InputError(f"{key} = {self.values[key]!r} (from {self.sources[key]}): {cause}.")
 
 
-def merge(request: Request, device: Device, policy: Layer | None = None) -> Merged:
+def merge(request: Request, device: Device, policy: Sequence[Layer] = ()) -> Merged:
     """Later layers win: defaults, the device, the body, a promoted policy, an earlier run, the file, the flags."""
     body = request.bodies[one_of("body", request.asked("body", DEFAULT_BODY), request.bodies)]
     large = device.is_gpu and device.memory >= BASE_MEMORY
@@ -62,7 +65,7 @@ def merge(request: Request, device: Device, policy: Layer | None = None) -> Merg
         else:
             layers.append(Layer(source, ancestor.common))
         layers.append(Layer(f"{source}, {size}", ancestor.sizes[size]))
-    layers += [policy] if policy else []
+    layers += policy
     layers += [Layer("earlier run", request.inherited), Layer("file", request.file), Layer("flag", request.flags)]
 
     values: Values = {}

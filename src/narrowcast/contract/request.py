@@ -35,6 +35,7 @@ class Request:
     bodies: Mapping[str, Body] = field(default_factory=lambda: BODIES)
     inherited: Values = field(default_factory=dict)
     """The settings of the run that is resumed or is the parent, for what the file and the flags leave unsaid."""
+    config: Path | None = None
 
     def asked(self, key: str, default: Any) -> Any:
         return self.flags.get(key, self.file.get(key, self.inherited.get(key, default)))
@@ -56,7 +57,7 @@ def read_request(config: Path | None, flags: Values, assignments: Sequence[str] 
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{config} is not valid TOML: {error}.") from None
     bodies = with_bodies(BODIES, values.pop("bodies", {}), str(config))
-    return Request(given, checked(values, str(config)), bodies)
+    return Request(given, checked(values, str(config)), bodies, config=config)
 
 
 def _assigned(assignments: Sequence[str]) -> Values:

@@ -1,6 +1,6 @@
 """The resolver. It is pure: the device, the inputs' content and any promoted policy are its arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from narrowcast.contract.bodies import PROFILES, Profile
 from narrowcast.contract.contract import Content, Contract
@@ -14,7 +14,7 @@ from narrowcast.recipes import attention_named
 from narrowcast.sites import HEAD_REASON, ROUTER_REASON, Choice, first_match, idle_rules
 
 
-def resolve(request: Request, device: Device, content: Content, policy: Layer | None = None) -> Contract:
+def resolve(request: Request, device: Device, content: Content, policy: Sequence[Layer] = ()) -> Contract:
     merged = merge(request, device, policy)
     body = merged.values["body"]
     model = merged.group(Shape, vocab=content.vocab)

@@ -138,6 +138,9 @@ class Inputs(Group):
 class Validity(Group):
     max_skipped: Natural = 3
     divergence: Positive = 2.0
+    tolerance: Amount = 0.01
+    min_effect: Amount = 0.01
+    evidence_after: Natural = 2
 
 
 class Control(Group):

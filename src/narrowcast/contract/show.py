@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from narrowcast.contract.contract import Contract
+from narrowcast.contract.layers import EVIDENCE
 from narrowcast.contract.layout import parameter_count
 from narrowcast.contract.memory import estimate_memory
 from narrowcast.sites import site_table
@@ -12,15 +13,17 @@ from narrowcast.tables import table
 
 
 def headline(contract: Contract) -> str:
-    """The body and what it runs on, in two lines."""
+    """The body and what it runs on, and any evidence behind that."""
     linear = contract.precision.linear
     backends = sorted({site.backend for site in contract.sites if site.recipe == linear}) or ["unused"]
     rules = f", {len(contract.precision.rules)} rule(s)" if contract.precision.rules else ""
     parameters = parameter_count(contract.model)
+    promoted = {k: source for k, source in contract.sources.items() if source.startswith(EVIDENCE) and k != "profile"}
     return (
         f"{contract.body} ({contract.size}, {parameters:,} parameters) on {contract.device.model}\n"
         f"profile {contract.profile}: linears {linear} ({', '.join(backends)}){rules}, "
         f"attention {contract.precision.attention} ({contract.attention_backend})"
+        + "".join(f"\n{key} {contract.settings[key]} is promoted, by {source}" for key, source in promoted.items())
     )
 
 

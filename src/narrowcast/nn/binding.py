@@ -83,6 +83,10 @@ class Binding:
             self._cached = self.quantize("weight", weight.detach(), True, True, learning=True)
         self._cached_from = _revision(weight)
 
+    @property
+    def cached(self) -> list[Tensor]:
+        return [q.data for q in self._cached or () if q is not None]
+
     def forget_weight(self) -> None:
         self._cached, self._cached_from = None, (0, -1)
 

@@ -60,13 +60,15 @@ class Trace:
     def as_json(self) -> dict[str, dict[str, Any]]:
         return {field: {name: (self.columns[name] or {}).get(field) for name in COLUMNS} for field in FIELDS}
 
-    def as_text(self) -> str:
+    def rows(self) -> list[list[str]]:
         drifted = self.differences()
-        rows = (
+        return [
             [field, *(_brief(field, self.columns[n]) for n in COLUMNS), "DIFFERS" if field in drifted else "ok"]
             for field in FIELDS
-        )
-        return table(["field", *COLUMNS, ""], rows)
+        ]
+
+    def as_text(self) -> str:
+        return table(["field", *COLUMNS, ""], self.rows())
 
     def differences(self) -> dict[str, str]:
         """A sentence for each field that drifted."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from narrowcast.backends.device import find_device
 from narrowcast.contract.contract import Content, Contract
@@ -15,12 +16,15 @@ from narrowcast.data.corpus import Corpus
 from narrowcast.data.feed import Feed
 from narrowcast.data.tokenizer import Tokenizer, load_tokenizer
 from narrowcast.errors import CheckError, InputError
+from narrowcast.evidence.policy import Policy, find_policy
+from narrowcast.messages import say
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.run.inherit import check_fits_parent, check_unchanged, inheriting
 from narrowcast.run.record import Ancestor
 from narrowcast.run.trace import Column, expected
 from narrowcast.text import user_path
+from narrowcast.train.process import engine
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Launch:
         return Feed(self.contract, self.corpus, self.staged)
 
 
-def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool = False) -> Launch:
+def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool = False, quiet: bool = False) -> Launch:
     """Whatever can be refused without the corpus is refused before it is tokenized."""
     record = None if resumed is None else resumed.record()
     parent, weights = None, None
@@ -54,11 +58,16 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
             lineage = (ancestor, *parent.lineage)
 
     device = find_device(str(request.asked("device", "auto")))
-    merged = merge(request, device)
-    inputs = merged.group(Inputs)
+    inputs = merge(request, device).group(Inputs)
     tokenizer = load_tokenizer(inputs.tokenizer)
     content = Content(dataset="", tokens=0, tokenizer=tokenizer.identity, vocab=tokenizer.vocab, parent=weights)
-    draft = resolve(request, device, content)
+    # A resume keeps its stored contract, whatever has been promoted since.
+    policy = (
+        find_policy(request, partial(resolve, request, device, content), engine()) if record is None else Policy([], [])
+    )
+    for warning in [] if quiet else policy.warnings:
+        say(f"Warning: {warning}")
+    merged, draft = merge(request, device, policy.layers), resolve(request, device, content, policy.layers)
     if parent is not None and record is None:
         check_fits_parent(parent.contract, draft)
     if must_fit:
@@ -68,7 +77,7 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
     staged = {n: open_corpus(names, inputs, tokenizer, draft.model.vocab) for n, names in inputs.stage_data.items()}
     stages = {number: staged[number].identity for number in sorted(staged)}
     content = content.model_copy(update={"dataset": corpus.identity, "tokens": len(corpus.tokens), "stages": stages})
-    contract = resolve(request, device, content)
+    contract = resolve(request, device, content, policy.layers)
     if resumed is not None and record is not None:
         check_unchanged(record.contract, contract, resumed)
         contract = _relocated(moved(record.contract, device, contract.control), contract)

@@ -45,7 +45,10 @@ class Observer:
         self._mismatch = torch.zeros(len(state.contract.schedule.accumulation), dtype=torch.int64, device=state.device)
         self._ran: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self._counts = dict(self._tallies())
-        state.model.register_forward_hook(self._saw_microbatch)
+        self._hook = state.model.register_forward_hook(self._saw_microbatch)
+
+    def close(self) -> None:
+        self._hook.remove()
 
     @contextmanager
     def step(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Showing how a run goes: a live bar on a terminal, and an occasional line in a log."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,23 +9,22 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from narrowcast.contract.settings import Schedule
-from narrowcast.messages import say
+from narrowcast.messages import occasionally, say
 from narrowcast.train.state import StepRecord
 
 _RECENT_STEPS = 20
-_SECONDS_BETWEEN_LINES = 10
 
 
 @contextmanager
 def progress_display(schedule: Schedule, done: int) -> Iterator[Callable[[StepRecord], None]]:
     recent: deque[StepRecord] = deque(maxlen=_RECENT_STEPS)
     microbatches_left = sum(map(schedule.accumulation_at, range(done + 1, schedule.steps + 1)))
-    console, last_line = Console(stderr=True), -float("inf")
+    console, report = Console(stderr=True), occasionally()
     bar = Progress(BarColumn(), TextColumn("{task.description}"), console=console)
     task = bar.add_task("starting", total=schedule.steps, completed=done)
 
     def show(record: StepRecord) -> None:
-        nonlocal microbatches_left, last_line
+        nonlocal microbatches_left
         recent.append(record)
         microbatches_left -= record.accumulation
         # The median, because the first step also compiles and warms up.
@@ -38,9 +36,8 @@ def progress_display(schedule: Schedule, done: int) -> Iterator[Callable[[StepRe
         )
         if console.is_terminal:
             bar.update(task, completed=record.step, description=status)
-        elif record.step == schedule.steps or time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            last_line = time.monotonic()
-            say(status)
+        else:
+            (say if record.step == schedule.steps else report)(status)
 
     if console.is_terminal:
         with bar:

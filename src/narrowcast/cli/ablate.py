@@ -1,0 +1,58 @@
+import shlex
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from narrowcast.cli.options import Json, answer, takes_request
+from narrowcast.contract.bodies import BODIES
+from narrowcast.contract.request import Request
+from narrowcast.errors import InputError, one_of
+from narrowcast.evidence.record import AXES, Evidence
+from narrowcast.recipes import ATTENTIONS
+from narrowcast.report.ablation import as_text
+from narrowcast.text import user_path
+
+_USUAL = {"linear": "bf16,fp8_delayed", "attention": "flash,packed_fp4", "moments": "fp32,fp32"}
+_BULKY = {"windows": True, "candidates": {"__all__": {"losses", "sites", "rates", "audit"}}}
+
+
+@takes_request
+def ablate(
+    request: Request,
+    candidates: Annotated[str | None, Option(help="The baseline first. Default: bf16,fp8_delayed.")] = None,
+    axis: Annotated[str | None, Option(help=f"What to vary: {', '.join(AXES)}. Default: what the names are.")] = None,
+    seeds: Annotated[int, Option(min=1, max=100, help="Paired seeds, for an interval on the loss gap.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Compare candidates at matched work, and keep the result as evidence. --body all does each body."""
+    names = [name.strip() for name in (candidates or "").split(",")]
+    attentions = {name for kind in ATTENTIONS.values() for name in (kind.name, kind.alias)}
+    axis = one_of("axis", axis or ("attention" if names[0] in attentions else "linear"), AXES)
+    names = _USUAL[axis].split(",") if candidates is None else names
+    every = request.asked("body", None) == "all"
+    requests = [replace(request, flags=request.flags | {"body": body}) for body in BODIES] if every else [request]
+    from narrowcast.run.folder import fresh_folder
+
+    folder = user_path(request.asked("out", None) or fresh_folder("ablation").path)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in use. An ablation needs an empty folder: choose another --out.")
+    from narrowcast.measure.ablate.ablation import Ablation
+    from narrowcast.train.signals import stop_requests
+
+    plans = [Ablation.plan(one, axis, names, seeds) for one in requests]
+    with stop_requests() as stop:
+        records = [
+            plan.run(folder / plan.contracts[0].body if every else folder, stop) for plan in plans if not stop.signal
+        ]
+    fields = {"ablations": [_fields(record) for record in records]} if every or not records else _fields(records[0])
+    ledger = f" --ledger {shlex.quote(str(path))}" if (path := request.asked("ledger", None)) else ""
+    hints = [f"To make it the policy: narrowcast promote {record.id}{ledger}" for record in records if record.winner]
+    answer(as_json, fields | {"out": str(folder)}, "\n\n".join([*map(as_text, records), *hints]))
+    if stop.signal is not None:
+        raise typer.Exit(128 + stop.signal)
+
+
+def _fields(record: Evidence) -> dict[str, Any]:
+    return {"id": record.id, "body": record.settings["body"], **record.model_dump(mode="json", exclude=_BULKY)}  # type: ignore[arg-type]

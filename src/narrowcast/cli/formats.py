@@ -1,0 +1,23 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from narrowcast.cli.options import Json, answer, write_output
+from narrowcast.errors import InputError
+from narrowcast.report.formats import as_text, format_rows
+
+
+def formats(
+    plot: Annotated[Path | None, Option("--plot", "--out", help="Save the headroom plot as this .png.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show each format's range and precision. The plot gives relative error against magnitude, scaled and not."""
+    if plot is not None:
+        if plot.suffix.lower() != ".png":
+            raise InputError(f"The plot is a PNG, so {plot} should end in .png.")
+        from narrowcast.measure.headroom import MAGNITUDES, relative_errors
+        from narrowcast.report import plots
+
+        write_output(plot, plots.png(plots.headroom(MAGNITUDES, relative_errors())))
+    answer(as_json, {"formats": format_rows(), "plot": plot and str(plot)}, as_text())

@@ -1,0 +1,117 @@
+"""The ledger: a folder of records and promotions. Each is one file with a name of its own, written once.
+
+So two writers never meet, and two branches of a repository merge without conflict.
+"""
+
+import os
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from pydantic import ValidationError
+
+from narrowcast.errors import CheckError, InputError, NarrowcastError, suggestion
+from narrowcast.evidence.record import Evidence
+from narrowcast.storage import read_document, sync, write_document
+
+T = TypeVar("T")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+@dataclass(frozen=True)
+class Loaded(Generic[T]):
+    items: list[T]
+    damaged: list[str]
+    """A sentence for each file that could not be read."""
+
+
+@dataclass(frozen=True)
+class Ledger:
+    path: Path
+
+    def check_writable(self) -> None:
+        """Before a measurement, so that none is made that cannot be kept."""
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"Cannot keep evidence in {self.path}: {nearest} is not a writable folder. Use --ledger.")
+
+    def add(self, record: Evidence) -> Path:
+        return self._write_once(self.path / f"{record.id}.json", {"id": record.id, **record.model_dump(mode="json")})
+
+    def promote(self, record: Evidence) -> Path:
+        name = f"{record.id}-{secrets.token_hex(4)}.json"
+        return self._write_once(self.path / "promotions" / name, {"record": record.id, "created": now()})
+
+    def records(self) -> Loaded[Evidence]:
+        """Oldest first."""
+        found = _load_all(self.path, read_record)
+        return Loaded(sorted(found.items, key=lambda record: record.created), found.damaged)
+
+    def promoted(self) -> Loaded[Evidence]:
+        """The promoted records, in the order of their promotion."""
+        promotions = _load_all(self.path / "promotions", _read_promotion)
+        records, damaged = [], promotions.damaged
+        for _, name in sorted(promotions.items):
+            try:
+                records.append(read_record(self.path / f"{name}.json"))
+            except NarrowcastError as error:
+                damaged.append(str(error))
+        return Loaded(records, damaged)
+
+    def find(self, prefix: str) -> Evidence:
+        names = sorted(path.stem for path in self.path.glob("[!.]*.json"))
+        matches = [name for name in names if name.startswith(prefix)]
+        if len(matches) > 1:
+            raise InputError(f"{prefix!r} begins {len(matches)} ids in {self.path}. Give more of it.")
+        if not matches or not prefix:
+            raise InputError(
+                f"{self.path} has no record {prefix!r}.{suggestion(prefix, names)} See `narrowcast evidence`."
+            )
+        return read_record(self.path / f"{matches[0]}.json")
+
+    def _write_once(self, path: Path, fields: dict[str, Any]) -> Path:
+        draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_document(draft, fields)
+            os.link(draft, path)  # which, unlike a rename, refuses to replace a file
+            sync(path.parent)
+        except OSError as error:
+            raise CheckError(f"Cannot write {path}: {error.strerror}.") from None
+        finally:
+            if draft.exists():
+                draft.unlink()
+        return path
+
+
+def read_record(path: Path) -> Evidence:
+    try:
+        record = Evidence.model_validate(read_document(path))
+    except ValidationError:
+        raise CheckError(f"{path} is not an evidence record.") from None
+    if path.stem not in (record.id, "record"):
+        raise CheckError(f"{path} holds the record {record.id}. Give it that name again.")
+    return record
+
+
+def _read_promotion(path: Path) -> tuple[str, str]:
+    fields = read_document(path)
+    if not {"created", "record"} <= set(fields):
+        raise CheckError(f"{path} is not a promotion.")
+    return str(fields["created"]), str(fields["record"])
+
+
+def _load_all(folder: Path, read: Callable[[Path], T]) -> Loaded[T]:
+    found: Loaded[T] = Loaded([], [])
+    for path in sorted(folder.glob("[!.]*.json")):
+        try:
+            found.items.append(read(path))
+        except NarrowcastError as error:
+            found.damaged.append(str(error))
+    return found

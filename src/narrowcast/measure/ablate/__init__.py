@@ -1,0 +1,1 @@
+"""`narrowcast ablate`: one axis varied, everything else matched."""

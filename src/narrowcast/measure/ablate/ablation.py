@@ -1,0 +1,140 @@
+"""An ablation from start to finish: pin everything but one axis, run the candidates in turn, and keep a record."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from narrowcast.contract.contract import Contract
+from narrowcast.contract.memory import estimate_memory
+from narrowcast.contract.request import Request
+from narrowcast.errors import CheckError, InputError, first_line
+from narrowcast.evidence.conditions import ablate_command, conditions
+from narrowcast.evidence.ledger import Ledger, now
+from narrowcast.evidence.record import AXES, Evidence, Window
+from narrowcast.measure.ablate.design import Turn, turns
+from narrowcast.measure.ablate.runner import Runner
+from narrowcast.measure.ablate.summary import steps_by_tier, summarise
+from narrowcast.measure.ablate.verdict import decide
+from narrowcast.messages import occasionally, say
+from narrowcast.run.folder import RunFolder
+from narrowcast.storage import write_document
+from narrowcast.text import user_path
+from narrowcast.train.launch import prepare
+from narrowcast.train.process import engine
+from narrowcast.train.signals import Stop
+
+_HEADROOM = 0.8
+"""The memory estimate errs low, so candidates stay together only within this share of the device."""
+
+
+@dataclass(frozen=True)
+class Ablation:
+    axis: str
+    seeds: range
+    requests: list[Request]
+    contracts: list[Contract]
+    command: str
+
+    @classmethod
+    def plan(cls, request: Request, axis: str, names: Sequence[str], seeds: int) -> "Ablation":
+        """Whatever can be refused is refused here, before any work."""
+        if len(names) < 2:
+            raise InputError(f"--candidates needs a baseline and one other at least, as in {names[0]},{names[0]}.")
+        if request.asked("stop_after", None) is not None:
+            raise InputError("An ablation compares whole runs. Use --steps in place of stop_after.")
+        # The other axes take the values that train would give them, and keep them for every candidate.
+        usual = prepare(request, quiet=True).contract
+        pinned = {key: usual.settings[key] for key in AXES} | {"keep_checkpoints": 1, "tensorboard": False}
+        requests = [replace(request, flags=request.flags | pinned | {axis: name}) for name in names]
+        contracts = [prepare(candidate, must_fit=True, quiet=True).contract for candidate in requests]
+        if axis == "linear" and len(set(names)) > 1 and len({contract.identity for contract in contracts}) == 1:
+            raise InputError("The rules fix every site's recipe, so these candidates would all be the same run.")
+        Ledger(user_path(usual.control.ledger)).check_writable()
+        command = ablate_command(request, axis, names) + (f" --seeds {seeds}" if seeds > 1 else "")
+        return cls(axis, range(usual.schedule.seed, usual.schedule.seed + seeds), requests, contracts, command)
+
+    @property
+    def names(self) -> list[str]:
+        return [contract.settings[self.axis] for contract in self.contracts]
+
+    @property
+    def swapping(self) -> bool:
+        """Whether the candidates must take turns in memory too. Only one at a time has activations."""
+        first, needs = self.contracts[0], [estimate_memory(contract) for contract in self.contracts]
+        together = sum(need.state + need.cached_weights for need in needs) + max(need.activations for need in needs)
+        available = first.device.memory if first.control.memory_gb is None else first.control.memory_gb * 1e9
+        return together > _HEADROOM * available
+
+    def run(self, folder: Path, stop: Stop) -> Evidence:
+        """However it ends, what was measured goes into the ledger."""
+        first = self.contracts[0]
+        runs = [
+            [
+                Runner(
+                    replace(request, flags=request.flags | {"seed": seed}), RunFolder(folder / f"{n}-{name}-seed{seed}")
+                )
+                for seed in self.seeds
+            ]
+            for n, (name, request) in enumerate(zip(self.names, self.requests, strict=True))
+        ]
+        say(f"{first.body} ({first.size}) on {first.device.model}: {' against '.join(self.names)}")
+        if self.swapping:
+            say("The candidates do not fit in memory together, so each waits on the disk between its turns.")
+        windows: list[Window] = []
+        with ExitStack() as claims:
+            for runner in (runner for seeds in runs for runner in seeds):
+                claims.enter_context(runner.run.claimed(resume=False))
+            try:
+                self._measure(runs, windows, stop)
+            except (Exception, KeyboardInterrupt) as error:
+                kept = (
+                    f" What was measured is in the record {self._keep(runs, windows, False, folder).id}."
+                    if windows
+                    else ""
+                )
+                if isinstance(error, OSError | torch.OutOfMemoryError):
+                    raise CheckError(f"The ablation failed: {first_line(error)[:200]}.{kept}") from None
+                say(kept.strip())
+                raise
+        return self._keep(runs, windows, stop.signal is None, folder)
+
+    def _measure(self, runs: Sequence[Sequence[Runner]], windows: list[Window], stop: Stop) -> None:
+        first, report = self.contracts[0], occasionally()
+        for seed, runners in zip(self.seeds, zip(*runs, strict=True), strict=True):
+            for turn in turns(first.schedule, len(runners), first.validity.evidence_after, self.swapping):
+                if stop.signal is not None:
+                    return
+                seconds = {index: runners[index].take(turn.steps, self.swapping) for index in turn.order}
+                windows += [window_of(turn, seed, seconds)] if turn.timed else []
+                report(f"seed {seed}, step {turn.steps[-1]}/{first.schedule.steps}")
+
+    def _keep(self, runs: Sequence[Sequence[Runner]], windows: list[Window], complete: bool, folder: Path) -> Evidence:
+        first = self.contracts[0]
+        candidates = [summarise(n, self.axis, contract, runs, windows) for n, contract in enumerate(self.contracts)]
+        valid = [candidate.valid for candidate in candidates]
+        winner, verdict = decide(self.names, valid, windows, steps_by_tier(first), first.validity.min_effect)
+        record = Evidence(
+            created=now(),
+            axis=self.axis,
+            command=self.command,
+            settings=first.settings,
+            conditions=conditions(first, self.axis, self.names, engine()),
+            complete=complete,
+            winner=winner if complete else None,
+            verdict=verdict if complete else "It was interrupted, so it names no winner.",
+            candidates=candidates,
+            windows=windows,
+        )
+        try:
+            write_document(folder / "record.json", record.model_dump(mode="json"))
+        finally:  # the ledger may be on a disk that still has room
+            Ledger(user_path(first.control.ledger)).add(record)
+        return record
+
+
+def window_of(turn: Turn, seed: int, seconds: dict[int, dict[int, float]]) -> Window:
+    timed = [[seconds[n][step] for step in turn.timed] if seconds[n] else None for n in sorted(seconds)]
+    return Window(seed=seed, accumulation=turn.accumulation, steps=list(turn.timed), order=turn.order, seconds=timed)

@@ -1,0 +1,37 @@
+"""Which steps the candidates take in which order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from narrowcast.contract.settings import Schedule
+
+_WINDOWS_A_TIER, _LONGEST = 48, 8
+_SHORTEST_WHEN_SWAPPING = 4
+
+
+@dataclass(frozen=True)
+class Turn:
+    steps: range
+    timed: range
+    accumulation: int
+    order: list[int]
+
+
+def turns(schedule: Schedule, candidates: int, warm_up: int, swapping: bool) -> Iterator[Turn]:
+    """Windows that never span two tiers. The first `warm_up` steps are not timed, nor is the first after a swap.
+
+    Every second window reverses the order of the one before, so that over the two each candidate's mean place is the
+    same, and a steady drift cancels.
+    """
+    for stage, accumulation in enumerate(schedule.accumulation):
+        start, stop = schedule.first_step(stage), schedule.first_step(stage + 1)
+        if start <= warm_up:
+            untimed = range(start, min(warm_up + 1, stop))
+            yield Turn(untimed, range(0), accumulation, list(range(candidates)))
+            start = untimed.stop
+        length = min(max((stop - start) // _WINDOWS_A_TIER, 1), _LONGEST)
+        length = max(length, _SHORTEST_WHEN_SWAPPING) if swapping else length
+        for number, first in enumerate(range(start, stop, length)):
+            steps = range(first, min(first + length, stop))
+            order = [(place + number // 2) % candidates for place in range(candidates)]
+            yield Turn(steps, steps[swapping:], accumulation, order[::-1] if number % 2 else order)

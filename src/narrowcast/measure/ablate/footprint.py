@@ -1,0 +1,51 @@
+"""One candidate's peak memory, while others share its process."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from narrowcast.data.windows import Batch
+from narrowcast.models.projections import SiteGroup
+from narrowcast.train.state import MOMENTS, TrainState
+
+
+class _Allocations(TorchDispatchMode):
+    """The most bytes alive at once among the tensors that operations made. A CPU's allocator keeps no such count."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: dict[int, int] = {}
+        self.peak = 0
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = function(*args, **kwargs or {})
+        given = {x.untyped_storage().data_ptr() for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
+        for storage in (x.untyped_storage() for x in tree_leaves(out) if isinstance(x, Tensor)):
+            if storage.data_ptr() not in given:
+                self.alive[storage.data_ptr()] = storage.nbytes()
+                weakref.finalize(storage, self.alive.pop, storage.data_ptr(), None)
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return out
+
+
+def peak_memory(state: TrainState, batch: Batch) -> int:
+    """What the state holds, and the most that one microbatch adds. Call it after the last step: it leaves amaxes."""
+    held = [*state.parameters, *(moments[part] for moments in state.optimizer.state.values() for part in MOMENTS)]
+    held += [x for module in state.model.modules() if isinstance(module, SiteGroup) for x in module.binding.cached]
+    resident = sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in held}.values())
+    tokens = state.to_device(batch)
+    if state.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(state.device)
+        before = torch.cuda.memory_allocated(state.device)
+        state.accumulate(tokens)
+        added = torch.cuda.max_memory_allocated(state.device) - before
+    else:
+        with torch.compiler.set_stance("force_eager"), _Allocations() as allocations:
+            state.accumulate(tokens)
+        added = allocations.peak
+    state.optimizer.zero_grad()
+    return resident + added

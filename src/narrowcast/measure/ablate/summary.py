@@ -1,0 +1,92 @@
+"""From the runs of an ablation to each candidate's entry in its record."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from narrowcast.contract.contract import Contract
+from narrowcast.evidence.conditions import backend_of
+from narrowcast.evidence.record import Candidate, Interval, Tier, Window
+from narrowcast.measure.ablate import speed
+from narrowcast.measure.ablate.runner import Runner
+from narrowcast.measure.ablate.verdict import seconds_to, smoothed
+from narrowcast.run.audit import audit
+
+Seeds = Sequence[Runner]
+"""One candidate's runs."""
+
+
+def steps_by_tier(contract: Contract) -> Counter[int]:
+    return Counter(map(contract.schedule.accumulation_at, range(1, contract.schedule.steps + 1)))
+
+
+def summarise(index: int, axis: str, contract: Contract, runs: Sequence[Seeds], windows: Sequence[Window]) -> Candidate:
+    own, name = runs[index], contract.settings[axis]
+    val_losses = [runner.val_loss for runner in own]
+    pairs = zip(val_losses, (runner.val_loss for runner in runs[0]), strict=True)
+    gaps = [ours / theirs - 1 for ours, theirs in pairs if ours is not None and theirs]
+    gap = speed.Estimate.of(gaps).interval() if len(gaps) == len(own) else None
+    audits = [audit(runner.run) for runner in own if runner.lines]
+    reason = _why_invalid(own, [problem for found in audits for problem in found.problems], gap, contract)
+
+    pace, whole = speed.step_seconds(windows, index), speed.overall(windows, index, 0, steps_by_tier(contract))
+    ratios = {tier: estimate.ratio() for tier, estimate in speed.by_tier(windows, index, 0).items()}
+    to_baseline, at_equal_loss = _at_equal_loss(index, contract, runs, windows) if gap and whole else (None, None)
+    lines = [line for runner in own for line in runner.lines]
+    energy = [line for line in lines if "joules_per_token" in line and line["step"] > contract.validity.evidence_after]
+    return Candidate(
+        name=name,
+        backend=backend_of(axis, name, contract.device, contract.control.backend),
+        valid=not reason,
+        reason=reason,
+        val_loss=None if None in val_losses else fmean(loss or 0.0 for loss in val_losses),
+        val_losses=val_losses,
+        loss_gap=gap,
+        tiers=[
+            Tier(accumulation=t, speedup=r.value, low=r.low, high=r.high, seconds=pace[t]) for t, r in ratios.items()
+        ],
+        overall=whole.ratio() if whole else None,
+        seconds_to_baseline_loss=to_baseline,
+        speedup_at_equal_loss=at_equal_loss,
+        peak_memory_bytes=own[0].peak_memory,
+        joules_per_token=fmean([x["joules_per_token"] for x in energy], [x["tokens"] for x in energy])
+        if energy
+        else None,
+        losses=[loss if math.isfinite(loss) else None for loss in _mean_curve(own)],
+        sites=list(contract.sites),
+        rates=next((line["sites"] for line in reversed(own[0].lines) if "sites" in line), {}),
+        audit=audits[0].as_json() if audits else {},
+    )
+
+
+def _why_invalid(own: Seeds, problems: Sequence[str], gap: Interval | None, contract: Contract) -> str:
+    if fault := next((runner.fault for runner in own if runner.fault), None):
+        return fault
+    if any(runner.val_loss is None for runner in own):
+        return "it did not finish"
+    if problems:
+        return f"it failed its audit: {problems[0]}"
+    if gap is None:
+        return "the baseline has no loss to compare it with"
+    if gap.value > (tolerance := contract.validity.tolerance):
+        return f"its validation loss is {gap.value:.1%} above the baseline's, and the tolerance is {tolerance:.1%}"
+    return ""
+
+
+def _mean_curve(own: Seeds) -> list[float]:
+    curves = ([line["loss"] for line in runner.lines] for runner in own if runner.lines)
+    return [sum(losses) / len(losses) for losses in zip(*curves, strict=False)]
+
+
+def _at_equal_loss(
+    index: int, contract: Contract, runs: Sequence[Seeds], windows: Sequence[Window]
+) -> tuple[float | None, float | None]:
+    """The time to the baseline's best training loss, if it gets there; and the speedup at the best that both reach."""
+    pace, lead = speed.step_seconds(windows, 0), speed.by_tier(windows, index, 0)
+    tiers = [contract.schedule.accumulation_at(step) for step in range(1, contract.schedule.steps + 1)]
+    own_seconds = [pace[tier] * math.exp(-lead[tier].mean) for tier in tiers]
+    own, baseline = smoothed(_mean_curve(runs[index])), smoothed(_mean_curve(runs[0]))
+    common = max(min(own), min(baseline))
+    ours, theirs = seconds_to(common, own, own_seconds), seconds_to(common, baseline, [pace[tier] for tier in tiers])
+    return seconds_to(min(baseline), own, own_seconds), theirs / ours if ours and theirs else None

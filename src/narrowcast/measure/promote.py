@@ -1,0 +1,59 @@
+"""Whether a record still holds here, and making its winner the policy."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from narrowcast.backends.device import find_device
+from narrowcast.contract.contract import Content
+from narrowcast.contract.layers import EVIDENCE
+from narrowcast.contract.resolve import resolve
+from narrowcast.errors import CheckError, InputError, NarrowcastError
+from narrowcast.evidence.conditions import conditions, what_changed
+from narrowcast.evidence.ledger import Ledger
+from narrowcast.evidence.policy import request_of
+from narrowcast.evidence.record import Evidence
+from narrowcast.run.folder import RunFolder
+from narrowcast.train.process import engine
+from narrowcast.train.start import open_run
+
+
+def why_stale(record: Evidence) -> str:
+    """What differs between the record's conditions and the same request's here and now. Empty if nothing does."""
+    try:
+        content = Content(dataset="", tokens=0, tokenizer="", vocab=1)
+        contract = resolve(request_of(record), find_device(record.settings["device"]), content)
+    except NarrowcastError as error:
+        return f"it cannot run here: {error}"
+    return what_changed(record.conditions, conditions(contract, record.axis, record.names, engine()))
+
+
+def promote(ledger: Ledger, record: Evidence) -> None:
+    if record.winner is None:
+        raise InputError(f"The record {record.id} has no winner to promote. {record.verdict}")
+    if stale := why_stale(record):
+        raise InputError(f"The record {record.id} is stale: {stale}. Measure again: {record.command}")
+    promotion = ledger.promote(record)
+    try:
+        _confirm(ledger, record)
+    except BaseException:
+        promotion.unlink()
+        raise
+
+
+def _confirm(ledger: Ledger, record: Evidence) -> None:
+    """One audited step, launched as train would launch it, with nothing but the ledger to say what to run."""
+    with tempfile.TemporaryDirectory() as folder:
+        data, vocab = Path(folder, "tokens.npy"), record.settings["vocab"]
+        np.save(data, np.random.default_rng(0).integers(vocab, size=4 * (record.settings["sequence"] + 1)))
+        tokenizer = "bytes" if vocab >= 256 else record.settings["tokenizer"]
+        request = request_of(record, ledger=str(ledger.path), data=str(data), cache=folder, tokenizer=tokenizer)
+        run = RunFolder(Path(folder, "run"))
+        with run.claimed(resume=False):
+            trainer = open_run(request, run, resume=False)
+            trainer.step()
+            trainer.check(save=False)
+    ran, source = trainer.contract.settings[record.axis], trainer.contract.sources[record.axis]
+    if (ran, source) != (record.winner, f"{EVIDENCE} {record.id}"):
+        raise CheckError(f"The promotion was undone: a launch ran {ran} (from {source}), and not {record.winner}.")

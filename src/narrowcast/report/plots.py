@@ -1,0 +1,95 @@
+"""The plots. Each is a bare Figure, so none needs a display."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from narrowcast.evidence.record import Tier
+
+Rates = Mapping[str, Mapping[str, Mapping[str, float]]]
+Curve = tuple[Sequence[float], Sequence[float | None]]
+
+_OPERANDS = ("input", "weight", "grad")
+_LEAST_RATE = 1e-6
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=130)
+    return buffer.getvalue()
+
+
+def _axes(x: str, y: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=x, ylabel=y)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def _legend(axes: Axes, handles: Sequence[object], names: Sequence[str]) -> None:
+    """Names are users' text: a dollar sign is no formula, and a leading underscore hides nothing."""
+    legend = axes.legend(handles, ["x"] * len(names), frameon=False)  # type: ignore[arg-type]
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name if len(name) < 50 else f"…{name[-48:]}", parse_math=False)
+
+
+def loss_curves(curves: Sequence[tuple[str, Curve]]) -> Figure:
+    figure, axes = _axes("step", "training loss (nats a token)")
+    lines = [axes.plot(steps, np.array(losses, float), linewidth=1, alpha=0.85)[0] for _, (steps, losses) in curves]
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _legend(axes, lines, [name for name, _ in curves])
+    return figure
+
+
+def speed_by_tier(candidates: Sequence[tuple[str, Sequence[Tier]]]) -> Figure:
+    """The first is the baseline."""
+    figure, axes = _axes("accumulation", f"speedup over {candidates[0][0]}, with 95% interval")
+    places = sorted({tier.accumulation for _, tiers in candidates for tier in tiers})
+    marks: list[object] = [axes.axhline(1, color="C0", linewidth=1)]
+    for number, (_, tiers) in enumerate(candidates[1:], 1):
+        across = [places.index(tier.accumulation) + 0.1 * (number - len(candidates) / 2) for tier in tiers]
+        errors = [[t.speedup - (t.low or t.speedup) for t in tiers], [(t.high or t.speedup) - t.speedup for t in tiers]]
+        marks.append(axes.errorbar(across, [t.speedup for t in tiers], errors, fmt="o", capsize=4, color=f"C{number}"))
+    axes.set_xticks(range(len(places)), [str(place) for place in places])
+    axes.set_xlim(-0.5, max(len(places), 1) - 0.5)
+    _legend(axes, marks, [name for name, _ in candidates])
+    return figure
+
+
+def rates_by_layer(rates: Rates) -> Figure:
+    """For each block, and the head, the worst of its sites."""
+    layers: dict[str, list[str]] = {}
+    for site in rates:
+        layers.setdefault(site.split(".")[2] if site.startswith("model.layers.") else "head", []).append(site)
+    figure = Figure(figsize=(7.5, 2.9), layout="constrained")
+    panels = figure.subplots(2, sharex=True)
+    colours = matplotlib.colormaps["YlOrRd"].with_extremes(under="#f2f2f2")
+    for axes, kind in zip(panels, ("underflow", "saturation"), strict=True):
+        worst = [[max(rates[site][kind].get(x, 0) for site in sites) for sites in layers.values()] for x in _OPERANDS]
+        image = axes.imshow(np.maximum(worst, _LEAST_RATE / 10), colours, LogNorm(_LEAST_RATE, 1), aspect="auto")
+        axes.set_yticks(range(len(_OPERANDS)), _OPERANDS)
+        axes.set_title(kind, loc="left", fontsize=10)
+    shown = range(len(layers))[:: -(len(layers) // 24 + 1)]
+    panels[1].set_xticks(shown, [list(layers)[index] for index in shown])
+    panels[1].set_xlabel("layer")
+    figure.colorbar(image, ax=panels, extend="min", label="share of values, worst site")
+    return figure
+
+
+def headroom(magnitudes: Sequence[float], errors: Mapping[tuple[str, bool], Sequence[float]]) -> Figure:
+    """`errors` is by format, and by whether it was scaled."""
+    figure, axes = _axes("typical magnitude of a tensor's values", "mean relative error")
+    names = list(dict.fromkeys(name for name, _ in errors))
+    for (name, scaled), curve in errors.items():
+        style, label = ("--", f"{name}, scaled") if scaled else ("-", name)
+        axes.loglog(magnitudes, curve, style, color=f"C{names.index(name)}", label=label, linewidth=1.3)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure

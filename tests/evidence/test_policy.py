@@ -1,0 +1,139 @@
+"""From a record to the policy, and out of it again."""
+
+import dataclasses
+import shlex
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import small
+from support.clocks import ablate, favouring, pretend
+
+import narrowcast
+from narrowcast.backends import device as devices
+from narrowcast.evidence import conditions
+from narrowcast.evidence.ledger import Ledger
+from narrowcast.train import launch
+
+
+@pytest.fixture
+def won(corpus, tmp_path, monkeypatch):
+    """The id of a record in which bf16 beats ai's default. The working folder's `ledger` holds it."""
+    monkeypatch.chdir(tmp_path)
+    pretend(monkeypatch, favouring("bf16"))
+    return ablate(corpus, tmp_path, "--candidates", "fp8_delayed,bf16", body="ai").json["id"]
+
+
+def command(name, *words):
+    return small.narrowcast(name, *words, "--ledger", "ledger", "--json")
+
+
+def resolved(corpus, **settings):
+    return command("resolve", *small.flags(corpus, **{"body": "ai"} | settings))
+
+
+def test_a_promoted_winner_governs_is_cited_and_really_runs(won, corpus, tmp_path):
+    small.train(corpus, "earlier", "--ledger", "ledger", "--stop-after", 2, body="ai")
+    assert resolved(corpus).json["linear"] == "fp8_delayed"
+    assert command("promote", won[:6]).json["confirmed"]
+    found = resolved(__file__, seed=7, steps=99).json
+    assert (found["linear"], found["sources"]["linear"]) == ("bf16", f"evidence {won}")
+    assert resolved(corpus, linear="fp8").json["linear"] == "fp8"
+    assert (resolved(corpus, body="moe").json["linear"], resolved(corpus, body="moe").err) == ("fp8_delayed", "")
+
+    assert f"by evidence {won}" in small.train(corpus, "later", "--ledger", "ledger", body="ai").err
+    assert small.resume("earlier").status == 0
+    audits = [small.narrowcast("audit", run, "--json").json for run in ("earlier", "later")]
+    assert [a["fields"]["precision"]["observed"]["model.layers.0.mlp.up_proj"] for a in audits] == [
+        "fp8_delayed",
+        "bf16",
+    ]
+    assert all(found["ok"] for found in audits)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("microbatch", 4), ("width", 64), ("accumulation", [1, 2]), ("recompute", True), ("attention", "flash")],
+)
+def test_under_other_conditions_it_warns_with_a_command_that_measures_again(key, value, won, corpus):
+    command("promote", won)
+    stale = resolved(corpus, steps=20, **{key: value})
+    assert stale.json["linear"] == "fp8_delayed"
+    assert f"The record {won} is stale and does not govern: {key} was" in stale.err
+    again = small.narrowcast(*shlex.split(stale.err.split("Measure again: narrowcast")[1]), "--json").json
+    assert command("promote", again["id"]).status == 0
+    fresh = resolved(corpus, **{key: value})
+    assert (fresh.json["sources"]["linear"], fresh.err) == (f"evidence {again['id']}", "")
+    assert resolved(corpus).json["sources"]["linear"] == f"evidence {won}"
+
+
+def test_a_change_to_the_numerical_code_makes_it_stale_and_it_stays_listed(won, corpus, tmp_path, monkeypatch):
+    command("promote", won)
+    before = small.contents(tmp_path / "ledger")
+    copy = shutil.copytree(conditions.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(conditions, "PACKAGE", copy)
+    monkeypatch.setattr(conditions, "fingerprint", conditions.fingerprint.__wrapped__)
+    (copy / "cli/train.py").write_text("# not numerical")
+    assert [record["current"] for record in command("evidence").json["records"]] == [True]
+    (copy / "backends/cuda/cast.py").write_text("# numerical")
+    (record,) = command("evidence").json["records"]
+    assert (record["id"], record["current"], record["reason"].split()[0]) == (won, False, "fingerprint")
+    assert resolved(corpus).json["linear"] == "fp8_delayed"
+    assert command("promote", won).status == 2
+    assert small.contents(tmp_path / "ledger") == before
+
+
+def test_timings_of_an_emulation_never_govern_the_native_format(won, corpus, monkeypatch):
+    command("promote", won)
+    native = dataclasses.replace(devices.find_device("cpu"), bf16=True, capability=(8, 9), triton=True)
+    monkeypatch.setattr(devices, "describe", lambda _: native)
+    found = resolved(corpus)
+    assert found.json["linear"] == "fp8_delayed"
+    assert "backend of fp8_delayed was emulated and is native" in found.err
+
+
+def test_a_promotion_that_does_not_take_is_undone(won, corpus, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(launch, "find_policy", lambda *_: launch.Policy([], []))
+        done = command("promote", won)
+    assert (done.status, resolved(corpus).json["linear"]) == (1, "fp8_delayed")
+    assert "a launch ran fp8_delayed" in done.err
+
+
+def test_only_a_winner_can_be_promoted(won, corpus, tmp_path):
+    tie = ablate(corpus, tmp_path, "--candidates", "fp8,fp8_delayed").json
+    assert tie["verdict"].startswith("No difference")
+    assert "no winner" in command("promote", tie["id"]).err
+    assert f"Did you mean {won}?" in command("promote", won[:-1] + "z").err
+
+
+def test_a_users_own_body_can_be_promoted(won, corpus, tmp_path):
+    Path("c.toml").write_text("body = 'mine'\n[bodies.mine]\nextends = 'ai'\n[rules]\n'*.o_proj' = 'fp8'\n")
+    record = ablate(corpus, tmp_path, "c.toml").json
+    assert command("promote", record["id"]).status == 0
+    assert command("resolve", "c.toml", *small.flags(corpus)).json["sources"]["linear"] == f"evidence {record['id']}"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda text: text[:500], lambda text: text.replace('"winner": "bf16"', '"winner": "fp8"')]
+)
+def test_a_damaged_record_is_named_and_the_others_still_load(damage, won, corpus, tmp_path):
+    other = ablate(corpus, tmp_path).json["id"]
+    command("promote", won)
+    path = Path("ledger", f"{won}.json")
+    path.write_text(damage(path.read_text()))
+    listed = command("evidence").json
+    assert [record["id"] for record in listed["records"]] == [other]
+    assert [str(path) in fault for fault in listed["damaged"]] == [True]
+    assert (str(path) in resolved(corpus).err, resolved(corpus).json["linear"]) == (True, "fp8_delayed")
+
+
+def test_concurrent_writers_lose_nothing_and_nothing_is_overwritten(won):
+    ledger = Ledger(Path("ledger"))
+    record = ledger.find(won)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(ledger.add, [record.model_copy(update={"created": str(n)}) for n in range(40)]))
+    with pytest.raises(narrowcast.CheckError, match="exists"):
+        ledger.add(record.model_copy(update={"winner": "fp8_delayed"}))
+    assert (len(ledger.records().items), len(list(ledger.path.iterdir())), ledger.find(won)) == (41, 41, record)

@@ -1,0 +1,151 @@
+import json
+import os
+import signal
+import weakref
+
+import pytest
+from support import small
+from support.clocks import ablate, favouring, pretend
+
+from narrowcast.evidence.ledger import Ledger
+from narrowcast.recipes import RECIPES
+from narrowcast.train.start import open_run
+from narrowcast.train.state import TrainState
+
+RAMP = {"steps": 30, "accumulation": [1, 2, 4]}
+
+
+def losses(run):
+    return [line["loss"] for line in small.metrics(run)]
+
+
+def test_candidates_are_the_runs_that_train_would_make_taken_in_turn(corpus, tmp_path):
+    found = ablate(corpus, tmp_path, "--candidates", "bf16,fp8,bf16", "--seeds", 2, **RAMP).json
+    small.train(corpus, tmp_path / "alone", linear="fp8", seed=1, **RAMP)
+    assert losses(tmp_path / "ablation-0/1-fp8-seed1") == losses(tmp_path / "alone")
+    first, narrow, again = found["candidates"]
+    assert first["val_losses"] == again["val_losses"] != narrow["val_losses"]
+    assert narrow["loss_gap"]["low"] < narrow["loss_gap"]["value"] < narrow["loss_gap"]["high"]
+    assert [tier["accumulation"] for tier in narrow["tiers"]] == [1, 2, 4]
+    assert all(tier["low"] < tier["speedup"] < tier["high"] for tier in narrow["tiers"])
+    assert 12 * 80_000 < narrow["peak_memory_bytes"] < first["peak_memory_bytes"] == again["peak_memory_bytes"]
+
+    window = Ledger(tmp_path / "ledger").find(found["id"]).windows[0]
+    assert (window.steps, window.seconds[1]) == (
+        [3],
+        [small.metrics(tmp_path / "ablation-0/1-fp8-seed0")[2]["seconds"]],
+    )
+
+
+def test_the_matched_comparison_is_right_where_cumulative_tokens_a_second_mislead(corpus, tmp_path, monkeypatch):
+    """FP8 is 10% faster in every tier, but compiles for longer, and later tiers spread the optimizer's cost wider."""
+
+    def seconds(contract, record):
+        fp8 = contract.precision.linear == "fp8_delayed"
+        return (2 + record.accumulation) / (1.1 if fp8 else 1) + 25 * (fp8 and record.step == 1)
+
+    pretend(monkeypatch, seconds)
+    found = ablate(corpus, tmp_path, **RAMP).json
+    runs = [small.metrics(run) for run in sorted(tmp_path.glob("ablation-0/*seed0"))]
+    for end in (10, 20, 30):
+        bf16, fp8 = (sum(x["tokens"] for x in lines[:end]) / sum(x["seconds"] for x in lines[:end]) for lines in runs)
+        assert bf16 > fp8
+    narrow = found["candidates"][1]
+    assert found["winner"] == "fp8_delayed"
+    assert [tier["speedup"] for tier in narrow["tiers"]] == pytest.approx([1.1] * 3)
+    assert narrow["speedup_at_equal_loss"] == pytest.approx(1.1, rel=0.15)
+
+
+def test_naive_fp8_is_rejected_for_its_loss_however_fast(corpus, tmp_path, monkeypatch):
+    pretend(monkeypatch, favouring("fp8_naive"))
+    size = {"steps": 200, "width": 64, "microbatch": 16, "sequence": 64, "holdout_tokens": 6000, "mlp": 128}
+    found = ablate(corpus, tmp_path, "--candidates", "bf16,fp8_delayed,fp8_naive", lr=2e-3, warmup=0.3, **size).json
+    assert [candidate["valid"] for candidate in found["candidates"]] == [True, True, False]
+    naive = found["candidates"][2]
+    assert "above the baseline's, and the tolerance is 3.0%" in naive["reason"]
+    assert naive["overall"]["low"] > 1.2
+    assert (naive["seconds_to_baseline_loss"], found["winner"]) == (None, None)
+    assert naive["speedup_at_equal_loss"] < 1
+
+
+def not_finite(state):
+    state.model.norm.weight.data[0] = float("nan")
+
+
+def off_its_contract(state):
+    state.model.blocks[0].mlp.down.groups[0].binding.recipe = RECIPES["bf16"]
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(not_finite, "step 9 was not finite"), (off_its_contract, "its audit")])
+def test_a_fast_candidate_that_goes_wrong_cannot_win(fault, reason, corpus, tmp_path, monkeypatch):
+    pretend(monkeypatch, favouring("fp8"))
+    step = TrainState.step
+
+    def faulty(self, batches):
+        if self.contract.precision.linear == "fp8" and self.progress.step == 8:
+            fault(self)
+        return step(self, batches)
+
+    monkeypatch.setattr(TrainState, "step", faulty)
+    found = ablate(corpus, tmp_path, "--candidates", "bf16,fp8").json
+    assert (found["winner"], [candidate["valid"] for candidate in found["candidates"]]) == (None, [True, False])
+    assert reason in found["candidates"][1]["reason"]
+
+
+def test_with_room_for_one_candidate_only_one_is_alive_and_the_results_are_the_same(corpus, tmp_path, monkeypatch):
+    together = ablate(corpus, tmp_path, body="ai", steps=18).json
+    alive, most = [], []
+
+    def counting(*arguments, **options):
+        most.append(sum(state() is not None for state in alive))
+        trainer = open_run(*arguments, **options)
+        alive.append(weakref.ref(trainer.state.model))
+        return trainer
+
+    monkeypatch.setattr("narrowcast.measure.ablate.runner.open_run", counting)
+    apart = ablate(corpus, tmp_path, body="ai", steps=18, memory_gb=0.006)
+    assert "do not fit in memory together" in apart.err
+    assert most == [0] * 10
+    assert [c["val_loss"] for c in apart.json["candidates"]] == [c["val_loss"] for c in together["candidates"]]
+    assert all(c["valid"] and c["tiers"][0]["low"] for c in apart.json["candidates"])
+
+
+@pytest.mark.parametrize("how", ["signal", "error"])
+def test_an_interrupted_ablation_keeps_what_it_had_measured(how, corpus, tmp_path, monkeypatch):
+    def seconds(contract, record):
+        if record.step == 15 and contract.precision.linear == "bf16":
+            if how == "error":
+                raise OSError("the disk went away")
+            os.kill(os.getpid(), signal.SIGTERM)
+        return favouring("bf16")(contract, record)
+
+    pretend(monkeypatch, seconds)
+    assert ablate(corpus, tmp_path, **RAMP).status == (143 if how == "signal" else 1)
+    (record,) = Ledger(tmp_path / "ledger").records().items
+    assert (record.complete, record.winner) == (False, None)
+    assert [(tier.accumulation, round(tier.speedup, 2)) for tier in record.candidates[1].tiers] == [(1, 0.8), (2, 0.8)]
+
+
+def test_all_bodies_and_the_attention_axis(corpus, tmp_path):
+    found = ablate(corpus, tmp_path, "--body", "all", steps=4).json
+    assert [one["body"] for one in found["ablations"]] == ["swift", "edge", "ai", "moe"]
+    assert ablate(corpus, tmp_path, "--candidates", "flash,packed_fp4", body="ai", steps=4).json["axis"] == "attention"
+    stored = [json.loads(path.read_text())["precision"] for path in sorted(tmp_path.glob("ablation-1/*/contract.json"))]
+    assert [(p["linear"], p["attention"]) for p in stored] == [("fp8_delayed", "flash"), ("fp8_delayed", "packed_fp4")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--candidates", "bf16"], "one other at least"),
+        (["--candidates", "bf16,fp88"], "Did you mean fp8"),
+        (["--axis", "liner"], "Did you mean linear"),
+        (["--axis", "attention", "--body", "all"], "swift has head_dim 32"),
+        (["--set", "rules.*=bf16"], "the same run"),
+        (["--ledger", __file__], "not a writable folder"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(options, message, corpus, tmp_path):
+    done = ablate(corpus, tmp_path, *options)
+    assert (done.status, list(tmp_path.iterdir())) == (2, [])
+    assert message in done.err
