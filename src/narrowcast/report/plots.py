@@ -36,9 +36,9 @@ def _axes(x: str, y: str) -> tuple[Figure, Axes]:
 
 def _legend(axes: Axes, handles: Sequence[object], names: Sequence[str]) -> None:
     """Names are users' text: a dollar sign is no formula, and a leading underscore hides nothing."""
-    legend = axes.legend(handles, ["x"] * len(names), frameon=False)  # type: ignore[arg-type]
+    legend = axes.figure.legend(handles, ["x"] * len(names), loc="outside upper left", ncols=3, frameon=False)  # type: ignore[arg-type]
     for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name if len(name) < 50 else f"…{name[-48:]}", parse_math=False)
+        text.set(text=name if len(name) < 26 else f"…{name[-24:]}", parse_math=False)
 
 
 def loss_curves(curves: Sequence[tuple[str, Curve]]) -> Figure:
