@@ -137,3 +137,15 @@ def test_concurrent_writers_lose_nothing_and_nothing_is_overwritten(won):
     with pytest.raises(narrowcast.CheckError, match="exists"):
         ledger.add(record.model_copy(update={"winner": "fp8_delayed"}))
     assert (len(ledger.records().items), len(list(ledger.path.iterdir())), ledger.find(won)) == (41, 41, record)
+
+
+def test_a_second_axis_builds_on_the_first_only_if_it_was_measured_so(won, corpus, tmp_path, monkeypatch):
+    pretend(monkeypatch, favouring("flash"))
+    early = ablate(corpus, tmp_path, "--axis", "attention", body="ai").json["id"]
+    command("promote", won)
+    assert "linear was fp8_delayed and is bf16" in command("promote", early).err
+    late = ablate(corpus, tmp_path, "--axis", "attention", body="ai").json["id"]
+    assert command("promote", late).status == 0
+    assert resolved(corpus).json["profile"] == "legacy_bf16"
+    assert {r["id"]: r["current"] for r in command("evidence").json["records"]} == {won: True, early: False, late: True}
+    assert "tolerance was 0.03" in resolved(corpus, tolerance=0.001).err

@@ -66,6 +66,9 @@ def test_naive_fp8_is_rejected_for_its_loss_however_fast(corpus, tmp_path, monke
     assert naive["overall"]["low"] > 1.2
     assert (naive["seconds_to_baseline_loss"], found["winner"]) == (None, None)
     assert naive["speedup_at_equal_loss"] < 1
+    as_baseline = ablate(corpus, tmp_path, "--candidates", "fp8_naive,bf16", lr=2e-3, warmup=0.3, **size).json
+    assert "above the best candidate's" in as_baseline["candidates"][0]["reason"]
+    assert as_baseline["verdict"].startswith("No winner: bf16 alone is valid")
 
 
 def not_finite(state):
@@ -128,6 +131,7 @@ def test_an_interrupted_ablation_keeps_what_it_had_measured(how, corpus, tmp_pat
 
 def test_all_bodies_and_the_attention_axis(corpus, tmp_path):
     found = ablate(corpus, tmp_path, "--body", "all", steps=4).json
+    assert "too few timed steps" in ablate(corpus, tmp_path / "short", steps=3).json["verdict"]
     assert [one["body"] for one in found["ablations"]] == ["swift", "edge", "ai", "moe"]
     assert ablate(corpus, tmp_path, "--candidates", "flash,packed_fp4", body="ai", steps=4).json["axis"] == "attention"
     stored = [json.loads(path.read_text())["precision"] for path in sorted(tmp_path.glob("ablation-1/*/contract.json"))]
@@ -139,6 +143,7 @@ def test_all_bodies_and_the_attention_axis(corpus, tmp_path):
     [
         (["--candidates", "bf16"], "one other at least"),
         (["--candidates", "bf16,fp88"], "Did you mean fp8"),
+        (["--linear", "fp32"], "among the --candidates"),
         (["--axis", "liner"], "Did you mean linear"),
         (["--axis", "attention", "--body", "all"], "swift has head_dim 32"),
         (["--set", "rules.*=bf16"], "the same run"),

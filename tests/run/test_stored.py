@@ -39,3 +39,11 @@ def test_a_later_format_asks_for_an_upgrade(copied):
     document = read_document(path) | {"format": 99}
     path.write_text(to_json(document | {"sha256": digest(document)}))
     assert "has format 99" in resume(path.parent).err
+
+
+def test_a_stored_ledger_can_be_listed_reported_and_consulted(copied):
+    ledger = ["--ledger", copied / "format-1/ledger"]
+    found = narrowcast("evidence", *ledger, "--json").json
+    assert ([(r["winner"], r["promoted"]) for r in found["records"]], found["damaged"]) == ([("fp32", True)], [])
+    assert narrowcast("report", found["records"][0]["id"], *ledger, "--out", copied).status == 0
+    assert "is stale" in narrowcast("resolve", "--body", "swift", "--size", "tiny", *ledger).err

@@ -50,8 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
         if stop.code == 2 and "--json" in arguments:  # the parser's own refusals, which it has explained already
             print(to_json({"error": "The command line is not valid: standard error says why."}))
         raise
-    except NarrowcastError as error:
+    except (NarrowcastError, OSError) as error:  # the latter for a path that the system will not even look up
         print(f"narrowcast: {error}", file=sys.stderr)
         if "--json" in arguments:
             print(to_json({"error": str(error)}))
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(2 if isinstance(error, InputError | OSError) else 1)

@@ -1,5 +1,6 @@
 from narrowcast.cli.options import DEFAULT_LEDGER, Json, LedgerPath, answer
 from narrowcast.evidence.ledger import Ledger
+from narrowcast.evidence.record import Evidence
 from narrowcast.tables import table
 
 
@@ -8,6 +9,12 @@ def evidence(ledger: LedgerPath = DEFAULT_LEDGER, as_json: Json = False) -> None
     from narrowcast.measure.promote import why_stale
 
     found, promoted = Ledger(ledger).records(), Ledger(ledger).promoted()
+
+    def before(record: Evidence) -> list[Evidence]:
+        """The promotions that it builds on: those before its own, or all."""
+        places = [place for place, other in enumerate(promoted.items) if other.id == record.id]
+        return promoted.items[: max(places, default=None)]
+
     records = [
         {
             "id": record.id,
@@ -16,7 +23,7 @@ def evidence(ledger: LedgerPath = DEFAULT_LEDGER, as_json: Json = False) -> None
             "candidates": ",".join(record.names),
             "winner": record.winner,
             "promoted": record.id in {other.id for other in promoted.items},
-            "current": not (stale := why_stale(record)),
+            "current": not (stale := why_stale(record, before(record))),
             "reason": stale,
             "complete": record.complete,
             "command": record.command,

@@ -15,11 +15,14 @@ from narrowcast.contract.settings import Control
 from narrowcast.errors import InputError
 from narrowcast.recipes import ATTENTIONS, RECIPES
 from narrowcast.storage import to_json
+from narrowcast.text import user_path
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
 DeviceName = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Run = Annotated[Path, Argument(help="A folder that train wrote.", show_default=False)]
-LedgerPath = Annotated[Path, Option(help="The folder of evidence.")]
+LedgerPath = Annotated[
+    Path, Option(help="The folder of evidence.", file_okay=False, callback=lambda value: user_path(value))
+]
 DEFAULT_LEDGER = Path(Control.model_fields["ledger"].default)
 
 

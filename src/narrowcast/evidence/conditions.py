@@ -47,6 +47,7 @@ def conditions(contract: Contract, axis: str, names: Sequence[str], engine: Mapp
         "rules": [list(rule) for rule in contract.precision.rules.items()],  # as a list, since their order matters
         **contract.optimizer.model_dump(mode="json"),
         **contract.schedule.model_dump(mode="json", exclude={"seed", "steps"}),
+        **contract.validity.model_dump(mode="json"),
         **control.model_dump(mode="json", include={"compile", "recompute", "deterministic"}),
         "device": device.model,
         # Timings of an emulated format must never govern a native one.

@@ -9,11 +9,11 @@ from narrowcast.contract.layers import EVIDENCE, Layer
 from narrowcast.contract.request import Request
 from narrowcast.contract.settings import Inputs
 from narrowcast.evidence.conditions import ablate_command, conditions, what_changed
-from narrowcast.evidence.ledger import Ledger
-from narrowcast.evidence.record import Evidence
+from narrowcast.evidence.ledger import Ledger, Loaded
+from narrowcast.evidence.record import AXES, Evidence
 from narrowcast.text import user_path
 
-_USER = ("flag", "file", "earlier run")
+USER_SOURCES = ("flag", "file", "earlier run")
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,15 @@ class Policy:
     warnings: list[str]
 
 
-def find_policy(request: Request, resolve: Callable[[Sequence[Layer]], Contract], engine: Mapping[str, str]) -> Policy:
+def find_policy(
+    request: Request,
+    resolve: Callable[[Sequence[Layer]], Contract],
+    engine: Mapping[str, str],
+    promoted: Loaded[Evidence] | None = None,
+) -> Policy:
     """Promotions apply in their order, each to the contract that the earlier ones left, since it was measured so."""
     contract = resolve(())
-    promoted = Ledger(user_path(contract.control.ledger)).promoted()
+    promoted = promoted or Ledger(user_path(contract.control.ledger)).promoted()
     layers: list[Layer] = []
     stale: dict[str, str] = {}
     for record in promoted.items:
@@ -39,13 +44,15 @@ def find_policy(request: Request, resolve: Callable[[Sequence[Layer]], Contract]
         else:
             layers.append(Layer(f"{EVIDENCE} {record.id}", {record.axis: record.winner}))
             contract = resolve(layers)
-    unsettled = (text for axis, text in stale.items() if not contract.sources[axis].startswith((EVIDENCE, *_USER)))
+    unsettled = (
+        text for axis, text in stale.items() if not contract.sources[axis].startswith((EVIDENCE, *USER_SOURCES))
+    )
     return Policy(layers, [*promoted.damaged, *unsettled])
 
 
 def request_of(record: Evidence, **flags: object) -> Request:
-    """A request with the record's conditions, that leaves its axis to the policy."""
-    unbound = {record.axis, "profile", "out", "stop_after", *Inputs.model_fields}
+    """A request with the record's conditions, that leaves to the policy its axis, and those that the user left."""
+    unbound = {record.axis, *(set(AXES) - set(record.chosen)), "profile", "out", "stop_after", *Inputs.model_fields}
     settings = {key: value for key, value in record.settings.items() if key not in unbound and value is not None}
-    own = Body(settings["body"], {record.axis: record.names[0]}, {size: {} for size in SIZES})
+    own = Body(settings["body"], {axis: record.settings[axis] for axis in AXES}, {size: {} for size in SIZES})
     return Request(flags, bodies={own.name: own} | dict(BODIES), inherited=settings)

@@ -68,6 +68,8 @@ class Evidence(BaseModel, frozen=True):
     command: str
     """What measures it again."""
     settings: dict[str, Any]
+    chosen: list[str]
+    """The axes that the user set. The others came from the body or from earlier promotions, and may move with those."""
     conditions: dict[str, Any]
     complete: bool
     winner: str | None

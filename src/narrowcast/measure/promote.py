@@ -1,6 +1,7 @@
 """Whether a record still holds here, and making its winner the policy."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,19 +12,21 @@ from narrowcast.contract.layers import EVIDENCE
 from narrowcast.contract.resolve import resolve
 from narrowcast.errors import CheckError, InputError, NarrowcastError
 from narrowcast.evidence.conditions import conditions, what_changed
-from narrowcast.evidence.ledger import Ledger
-from narrowcast.evidence.policy import request_of
+from narrowcast.evidence.ledger import Ledger, Loaded
+from narrowcast.evidence.policy import find_policy, request_of
 from narrowcast.evidence.record import Evidence
 from narrowcast.run.folder import RunFolder
 from narrowcast.train.process import engine
 from narrowcast.train.start import open_run
 
 
-def why_stale(record: Evidence) -> str:
-    """What differs between the record's conditions and the same request's here and now. Empty if nothing does."""
+def why_stale(record: Evidence, promoted: list[Evidence]) -> str:
+    """What differs between the record's conditions and the same request's now, after these promotions."""
     try:
         content = Content(dataset="", tokens=0, tokenizer="", vocab=1)
-        contract = resolve(request_of(record), find_device(record.settings["device"]), content)
+        request = request_of(record)
+        under = partial(resolve, request, find_device(record.settings["device"]), content)
+        contract = under(find_policy(request, under, engine(), Loaded(promoted, [])).layers)
     except NarrowcastError as error:
         return f"it cannot run here: {error}"
     return what_changed(record.conditions, conditions(contract, record.axis, record.names, engine()))
@@ -32,7 +35,7 @@ def why_stale(record: Evidence) -> str:
 def promote(ledger: Ledger, record: Evidence) -> None:
     if record.winner is None:
         raise InputError(f"The record {record.id} has no winner to promote. {record.verdict}")
-    if stale := why_stale(record):
+    if stale := why_stale(record, ledger.promoted().items):
         raise InputError(f"The record {record.id} is stale: {stale}. Measure again: {record.command}")
     promotion = ledger.promote(record)
     try:

@@ -50,7 +50,9 @@ def quality_table(record: Evidence) -> Table:
             c.backend,
             _shown(c.val_loss, ".4f"),
             _ranged(c.loss_gap, "+.2%") if number else "baseline",
-            "not reached" if c.seconds_to_baseline_loss is None else f"{c.seconds_to_baseline_loss:,.1f} s",
+            "not reached"
+            if c.speedup_at_equal_loss and not c.seconds_to_baseline_loss
+            else _shown(c.seconds_to_baseline_loss, ",.1f", " s"),
             _shown(c.speedup_at_equal_loss, ".3f", "×"),
             _shown(c.peak_memory_bytes and c.peak_memory_bytes / 1e6, ",.0f", " MB"),
             _shown(c.joules_per_token, ".3g"),

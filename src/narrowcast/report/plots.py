@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -34,9 +35,9 @@ def _axes(x: str, y: str) -> tuple[Figure, Axes]:
     return figure, axes
 
 
-def _legend(axes: Axes, handles: Sequence[object], names: Sequence[str]) -> None:
+def _legend(axes: Axes, handles: Sequence[Any], names: Sequence[str]) -> None:
     """Names are users' text: a dollar sign is no formula, and a leading underscore hides nothing."""
-    legend = axes.figure.legend(handles, ["x"] * len(names), loc="outside upper left", ncols=3, frameon=False)  # type: ignore[arg-type]
+    legend = axes.figure.legend(handles, ["x"] * len(names), loc="outside upper left", ncols=3, frameon=False)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name if len(name) < 26 else f"…{name[-24:]}", parse_math=False)
 
@@ -76,7 +77,7 @@ def rates_by_layer(rates: Rates) -> Figure:
         worst = [[max(rates[site][kind].get(x, 0) for site in sites) for sites in layers.values()] for x in _OPERANDS]
         image = axes.imshow(np.maximum(worst, _LEAST_RATE / 10), colours, LogNorm(_LEAST_RATE, 1), aspect="auto")
         axes.set_yticks(range(len(_OPERANDS)), _OPERANDS)
-        axes.set_title(kind, loc="left", fontsize=10)
+        axes.set_title(f"{kind}, at the last step sampled", loc="left", fontsize=10)
     shown = range(len(layers))[:: -(len(layers) // 24 + 1)]
     panels[1].set_xticks(shown, [list(layers)[index] for index in shown])
     panels[1].set_xlabel("layer")

@@ -50,7 +50,7 @@ class Trainer:
         """One step, and its line of metrics."""
         step, control = self.state.progress.step + 1, self.contract.control
         line: dict[str, Any] = {}
-        if control.health_every and (step == 1 or step % control.health_every == 0):
+        if control.health_every and (step in (1, self.contract.schedule.steps) or step % control.health_every == 0):
             with suppress(torch.OutOfMemoryError):  # it needs more than a compiled step, and is not worth a run
                 line["sites"] = self._inspect(step, microbatches=1).rates()
         batches = self.feed.training(step)

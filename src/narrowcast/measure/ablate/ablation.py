@@ -13,6 +13,7 @@ from narrowcast.contract.request import Request
 from narrowcast.errors import CheckError, InputError, first_line
 from narrowcast.evidence.conditions import ablate_command, conditions
 from narrowcast.evidence.ledger import Ledger, now
+from narrowcast.evidence.policy import USER_SOURCES
 from narrowcast.evidence.record import AXES, Evidence, Window
 from narrowcast.measure.ablate.design import Turn, turns
 from narrowcast.measure.ablate.runner import Runner
@@ -37,6 +38,7 @@ class Ablation:
     requests: list[Request]
     contracts: list[Contract]
     command: str
+    chosen: list[str]
 
     @classmethod
     def plan(cls, request: Request, axis: str, names: Sequence[str], seeds: int) -> "Ablation":
@@ -45,6 +47,8 @@ class Ablation:
             raise InputError(f"--candidates needs a baseline and one other at least, as in {names[0]},{names[0]}.")
         if request.asked("stop_after", None) is not None:
             raise InputError("An ablation compares whole runs. Use --steps in place of stop_after.")
+        if request.flags.get(axis, names[0]) not in names:
+            raise InputError(f"{axis} is the axis that varies. Put {request.flags[axis]} among the --candidates.")
         # The other axes take the values that train would give them, and keep them for every candidate.
         usual = prepare(request, quiet=True).contract
         pinned = {key: usual.settings[key] for key in AXES} | {"keep_checkpoints": 1, "tensorboard": False}
@@ -54,7 +58,8 @@ class Ablation:
             raise InputError("The rules fix every site's recipe, so these candidates would all be the same run.")
         Ledger(user_path(usual.control.ledger)).check_writable()
         command = ablate_command(request, axis, names) + (f" --seeds {seeds}" if seeds > 1 else "")
-        return cls(axis, range(usual.schedule.seed, usual.schedule.seed + seeds), requests, contracts, command)
+        chosen = [key for key in AXES if usual.sources[key] in USER_SOURCES]
+        return cls(axis, range(usual.schedule.seed, usual.schedule.seed + seeds), requests, contracts, command, chosen)
 
     @property
     def names(self) -> list[str]:
@@ -121,6 +126,7 @@ class Ablation:
             axis=self.axis,
             command=self.command,
             settings=first.settings,
+            chosen=self.chosen,
             conditions=conditions(first, self.axis, self.names, engine()),
             complete=complete,
             winner=winner if complete else None,

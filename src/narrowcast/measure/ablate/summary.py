@@ -24,11 +24,10 @@ def steps_by_tier(contract: Contract) -> Counter[int]:
 def summarise(index: int, axis: str, contract: Contract, runs: Sequence[Seeds], windows: Sequence[Window]) -> Candidate:
     own, name = runs[index], contract.settings[axis]
     val_losses = [runner.val_loss for runner in own]
-    pairs = zip(val_losses, (runner.val_loss for runner in runs[0]), strict=True)
-    gaps = [ours / theirs - 1 for ours, theirs in pairs if ours is not None and theirs]
-    gap = speed.Estimate.of(gaps).interval() if len(gaps) == len(own) else None
+    gaps = [_gap(own, other) for other in runs]
+    gap = gaps[0]
     audits = [audit(runner.run) for runner in own if runner.lines]
-    reason = _why_invalid(own, [problem for found in audits for problem in found.problems], gap, contract)
+    reason = _why_invalid(own, [problem for found in audits for problem in found.problems], gaps, contract)
 
     pace, whole = speed.step_seconds(windows, index), speed.overall(windows, index, 0, steps_by_tier(contract))
     ratios = {tier: estimate.ratio() for tier, estimate in speed.by_tier(windows, index, 0).items()}
@@ -60,18 +59,27 @@ def summarise(index: int, axis: str, contract: Contract, runs: Sequence[Seeds], 
     )
 
 
-def _why_invalid(own: Seeds, problems: Sequence[str], gap: Interval | None, contract: Contract) -> str:
+def _why_invalid(own: Seeds, problems: Sequence[str], gaps: Sequence[Interval | None], contract: Contract) -> str:
     if fault := next((runner.fault for runner in own if runner.fault), None):
         return fault
     if any(runner.val_loss is None for runner in own):
         return "it did not finish"
     if problems:
         return f"it failed its audit: {problems[0]}"
-    if gap is None:
+    if gaps[0] is None:
         return "the baseline has no loss to compare it with"
-    if gap.value > (tolerance := contract.validity.tolerance):
-        return f"its validation loss is {gap.value:.1%} above the baseline's, and the tolerance is {tolerance:.1%}"
+    # Against the best as well as the baseline, so that the order of the candidates does not decide who is valid.
+    tolerance = contract.validity.tolerance
+    for whose, gap in {"baseline": gaps[0].value, "best candidate": max(gap.value for gap in gaps if gap)}.items():
+        if gap > tolerance:
+            return f"its validation loss is {gap:.1%} above the {whose}'s, and the tolerance is {tolerance:.1%}"
     return ""
+
+
+def _gap(own: Seeds, other: Seeds) -> Interval | None:
+    pairs = ((ours.val_loss, theirs.val_loss) for ours, theirs in zip(own, other, strict=True))
+    gaps = [ours / theirs - 1 for ours, theirs in pairs if ours is not None and theirs]
+    return speed.Estimate.of(gaps).interval() if len(gaps) == len(own) else None
 
 
 def _mean_curve(own: Seeds) -> list[float]:

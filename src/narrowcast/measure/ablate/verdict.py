@@ -29,6 +29,12 @@ def decide(
             verdict = f"{winner} wins: it is valid, and ahead by more than {min_effect:.1%} over the whole schedule."
     if not any(valid):
         verdict = "No candidate is valid."
+    elif winner is None and sum(valid) == 1:
+        verdict = f"No winner: {names[valid.index(True)]} alone is valid, and it is not surely the fastest."
+    elif (itself := overall(windows, valid.index(True), valid.index(True), steps)) is None or math.isinf(
+        itself.margin()
+    ):
+        verdict = "No winner: a tier has too few timed steps for an interval. Raise --steps."
     return winner, " ".join([verdict, *filter(None, (_disagreement(names, windows, n) for n in everyone[1:]))])
 
 
