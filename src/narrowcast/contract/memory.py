@@ -45,9 +45,13 @@ def estimate_memory(contract: Contract) -> Memory:
     )
 
 
+def available_memory(contract: Contract) -> float:
+    limit = contract.control.memory_gb
+    return contract.device.memory if limit is None else limit * 1e9
+
+
 def check_fits(contract: Contract) -> None:
-    memory, limit = estimate_memory(contract), contract.control.memory_gb
-    available = contract.device.memory if limit is None else limit * 1e9
+    memory, available = estimate_memory(contract), available_memory(contract)
     if not available or memory.total <= available:
         return
     if memory.state > available:

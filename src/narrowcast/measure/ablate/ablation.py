@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from narrowcast.contract.contract import Contract
-from narrowcast.contract.memory import estimate_memory
+from narrowcast.contract.memory import available_memory, estimate_memory
 from narrowcast.contract.request import Request
 from narrowcast.errors import CheckError, InputError, first_line
 from narrowcast.evidence.conditions import ablate_command, conditions
@@ -65,13 +66,12 @@ class Ablation:
     def names(self) -> list[str]:
         return [contract.settings[self.axis] for contract in self.contracts]
 
-    @property
+    @cached_property
     def swapping(self) -> bool:
         """Whether the candidates must take turns in memory too. Only one at a time has activations."""
-        first, needs = self.contracts[0], [estimate_memory(contract) for contract in self.contracts]
+        needs = [estimate_memory(contract) for contract in self.contracts]
         together = sum(need.state + need.cached_weights for need in needs) + max(need.activations for need in needs)
-        available = first.device.memory if first.control.memory_gb is None else first.control.memory_gb * 1e9
-        return together > _HEADROOM * available
+        return together > _HEADROOM * available_memory(self.contracts[0])
 
     def run(self, folder: Path, stop: Stop) -> Evidence:
         """However it ends, what was measured goes into the ledger."""
