@@ -1,49 +1,96 @@
-"""Does each narrow choice end where the body's default does? Paired seeds on the tiny `edge` body.
+"""Does each narrow choice end where its wide baseline does? Paired seeds, on real text."""
 
-Usage: python benchmarks/convergence.py CORPUS [SEEDS]
-"""
-
+import argparse
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
-GATE = 0.01
-RUNS = {
-    "default": [],  # bf16 linears and packed_fp4 attention
-    "fp8_delayed": ["--linear", "fp8_delayed"],
-    "flash": ["--attention", "flash"],
-    "fp8_naive": ["--linear", "fp8_naive"],
+from scipy import stats
+
+from narrowcast.recipes import recipe_named
+
+EDGE = "body=edge"
+SIX_BLOCKS = "body=swift layers=6 width=64 heads=2 kv_heads=2 mlp=192 sequence=64 steps=400 lr=2e-3"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: str
+    change: str
+    gate: float | None = None
+    should_pass: bool = True
+    """A negative control shows that the gate can fail."""
+
+
+_WITHOUT = ("no_two_level", "no_2d", "no_stochastic", "no_hadamard", "no_wide_blocks", "no_guards")
+STUDIES = {
+    "edge": [
+        Comparison(EDGE, "linear=fp8_delayed", 0.01),
+        Comparison(f"{EDGE} attention=flash", "attention=packed_fp4", 0.01),
+        Comparison(EDGE, "linear=fp8_naive", 0.01, should_pass=False),
+    ],
+    "recipes": [
+        *(
+            Comparison(SIX_BLOCKS, f"linear={name}", 0.01)
+            for name in ("fp16", "fp8", "fp8_delayed", "fp8_rowwise", "fp8_blockwise", "mxfp8")
+        ),
+        Comparison(SIX_BLOCKS, "linear=mxfp6", 0.015),
+        Comparison(SIX_BLOCKS, "linear=mxfp4"),
+        Comparison(SIX_BLOCKS, "linear=nvfp4", 0.02),
+        Comparison(SIX_BLOCKS, "linear=nvfp4 accumulation=1,1,1,1,1 linear_from_stage.5=nvfp4+bf16_forward"),
+        Comparison(SIX_BLOCKS, "linear=mxfp4+no_guards", 0.02, should_pass=False),
+    ],
+    "guards": [Comparison(SIX_BLOCKS, f"linear=nvfp4+{modifier}") for modifier in _WITHOUT],
+    "memory": [
+        Comparison(SIX_BLOCKS, change, 0.01)
+        for change in ("activations=fp8", "moments=bf16", "moments=fp8", "moments=fp8 weights=bf16")
+    ],
 }
-# A candidate, its baseline, and whether it should pass: the negative control shows that the gate can fail.
-COMPARISONS = [("fp8_delayed", "default", True), ("default", "flash", True), ("fp8_naive", "default", False)]
 
 
-def val_loss(corpus: str, seed: int, flags: list[str]) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        options = ["--body", "edge", "--size", "tiny", "--data", corpus, "--seed", str(seed), "--out", out, "--json"]
-        done = subprocess.run([sys.executable, "-m", "narrowcast", "train", *options, *flags], capture_output=True)
+def narrowcast(*arguments: str) -> dict:
+    done = subprocess.run([sys.executable, "-m", "narrowcast", *arguments, "--json"], capture_output=True)
     result = json.loads(done.stdout)
-    if "error" in result:
-        sys.exit(result["error"])
-    return result["val_loss"] or float("inf")
+    return sys.exit(result["error"]) if "error" in result else result
 
 
-def main(corpus: str, seeds: str = "5") -> int:
-    losses: dict[str, list[float]] = {name: [] for name in RUNS}
-    for seed in range(int(seeds)):
-        for name, flags in RUNS.items():
-            losses[name].append(val_loss(corpus, seed, flags))
-            print(f"seed {seed}  {name:12} {losses[name][-1]:.4f}", flush=True)
+@cache
+def run(corpus: str, seed: int, settings: str) -> tuple[float, float]:
+    """The validation loss, and the share of the matmul weights that the audit observed to run narrow."""
+    flags = ["--data", corpus, *(w for x in f"size=tiny seed={seed} {settings}".split() for w in ("--set", x))]
+    with tempfile.TemporaryDirectory() as out:
+        loss = narrowcast("train", *flags, "--out", out)["val_loss"] or float("inf")
+        observed = narrowcast("audit", out)["fields"]["precision"]["observed"]
+        sizes = {s["name"]: s["parameters"] for s in json.loads(Path(out, "contract.json").read_bytes())["sites"]}
+    print(f"seed {seed}, {settings}: {loss:.4f}", file=sys.stderr, flush=True)
+    return loss, sum(n for name, n in sizes.items() if recipe_named(observed[name]).narrow) / sum(sizes.values())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("corpus")
+    parser.add_argument("seeds", nargs="?", type=int, default=5)
+    parser.add_argument("--study", nargs="+", choices=STUDIES, default=["edge"])
+    given = parser.parse_args()
     surprises = 0
-    for candidate, baseline, should_pass in COMPARISONS:
-        gaps = [ours / theirs - 1 for ours, theirs in zip(losses[candidate], losses[baseline], strict=True)]
-        gap = statistics.fmean(gaps)
-        surprises += (gap <= GATE) != should_pass
-        print(f"{candidate} against {baseline}: {gap:+.2%} (seeds from {min(gaps):+.2%} to {max(gaps):+.2%})")
+    for pair in (pair for study in given.study for pair in STUDIES[study]):
+        ours = [run(given.corpus, seed, f"{pair.baseline} {pair.change}") for seed in range(given.seeds)]
+        gaps = [loss / run(given.corpus, seed, pair.baseline)[0] - 1 for seed, (loss, _) in enumerate(ours)]
+        gap, margin = statistics.fmean(gaps), stats.sem(gaps) * stats.t.ppf(0.975, given.seeds - 1)
+        surprise = pair.gate is not None and (gap <= pair.gate) != pair.should_pass
+        surprises += surprise
+        print(
+            f"{pair.change}: {gap:+.2%} (95% interval {gap - margin:+.2%} to {gap + margin:+.2%}; seeds from "
+            f"{min(gaps):+.2%} to {max(gaps):+.2%}), {ours[0][1]:.0%} narrow{', UNEXPECTED' if surprise else ''}",
+            flush=True,
+        )
     return min(surprises, 1)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if 2 <= len(sys.argv) <= 3 else __doc__)
+    sys.exit(main())

@@ -5,11 +5,14 @@ import pytest
 import torch
 
 HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
-if not HOPPER:
+BLACKWELL = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 10
+if not HOPPER and not BLACKWELL:
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
     from support import interpreter
 
     interpreter.mend()
+
+from support import cublas  # noqa: E402
 
 from narrowcast.backends import device as devices  # noqa: E402
 from narrowcast.data.builtin import builtin_texts  # noqa: E402
@@ -18,7 +21,7 @@ from narrowcast.hardware import Device  # noqa: E402
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "native" in item.fixturenames or "either" in item.fixturenames:
+        if {"native", "either", "blackwell", "anywhere"} & set(item.fixturenames):
             item.add_marker(pytest.mark.kernels)
         if item.get_closest_marker("gpu") and not HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
@@ -43,9 +46,32 @@ def native(monkeypatch):
     """A device with the CUDA backend: the GPU, or else the CPU with the kernels in the interpreter."""
     if HOPPER:
         return devices.find_device("cuda")
+    if BLACKWELL:
+        pytest.skip("needs a Hopper GPU, or no GPU")
     device = Device("cpu", "interpreted Hopper", bf16=True, capability=(9, 0), triton=True)
     monkeypatch.setattr(devices, "describe", lambda _: device)
     return device
+
+
+@pytest.fixture
+def blackwell(monkeypatch):
+    """The same for the block-scaled paths. Elsewhere, a stand-in takes the place of cuBLAS's matmuls for those."""
+    if BLACKWELL:
+        return devices.find_device("cuda")
+    if HOPPER:
+        pytest.skip("needs a Blackwell GPU, or no GPU")
+    device = Device("cpu", "interpreted Blackwell", bf16=True, capability=(10, 0), triton=True)
+    monkeypatch.setattr(devices, "describe", lambda _: device)
+    cublas.stand_in(monkeypatch)
+    return device
+
+
+@pytest.fixture(params=["emulated", "blackwell"])
+def anywhere(request):
+    """Runs a test under each backend, on a device that has every native recipe, with new tensors made there."""
+    device = request.getfixturevalue("blackwell") if request.param == "blackwell" else devices.find_device("cpu")
+    with torch.device(device.name):
+        yield device
 
 
 @pytest.fixture(params=["emulated", "native"])

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+from narrowcast.attentions import ATTENTIONS, AttentionKind
+from narrowcast.casts import ROW, Cast
 from narrowcast.errors import InputError, one_of
-from narrowcast.formats import BF16, E4M3, E5M2, FP32, Format
-from narrowcast.recipes import AttentionKind, Recipe
+from narrowcast.formats import BF16, E2M1, E4M3, E5M2, FP16
+from narrowcast.recipes import RECIPES, Recipe
 
 BACKENDS = ("auto", "native", "emulated")
-FP8_CAPABILITY = (8, 9)
+FP8_CAPABILITY, MX_CAPABILITY = (8, 9), (10, 0)
+MICROSCALED = ("mxfp8", "mxfp4", "nvfp4")
 EMULATED_SINCE = "emulated, since "
 
 # Dense BF16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
@@ -16,6 +19,28 @@ _PEAKS = {
     "A100": 312, "L40S": 362, "RTX 4090": 165, "RTX 5090": 210,
 }  # fmt: skip
 _LESSER_PARTS = ("NVL", "MIG", "Laptop", "RTX A")
+
+
+def matmul_kind(a: Cast, b: Cast) -> str | None:
+    """Which native matmul takes these two operands, if any does. Rounding and rotation are the cast's business."""
+    narrow = [cast for cast in (a, b) if cast.element.narrow]
+    if not narrow:
+        return "wide"
+    if len(narrow) == 1:
+        return "mixed" if narrow[0].per_tensor_fp8 else None
+    if a.per_tensor_fp8 and b.per_tensor_fp8:
+        return None if a.element == b.element == E5M2 else "tensor"
+    fp8, fp4 = a.element.bits == 8 and b.element == E4M3, a.element == b.element == E2M1
+    scales, length = {a.scale, b.scale}, a.block[1] if a.block[1] == b.block[1] else None
+    kinds = {
+        "row": fp8 and scales <= {"fp32", "pow2"} and a.block == b.block == ROW,
+        "square": fp8 and scales <= {"fp32", "pow2"} and length == b.block[0] == 128,
+        "block": fp8 and scales <= {"fp32", "pow2"} and length == 128,
+        "mxfp8": fp8 and scales <= {"e8m0", "e8m0_floor"} and length == 32,
+        "mxfp4": fp4 and scales <= {"e8m0", "e8m0_floor"} and length == 32,
+        "nvfp4": fp4 and scales <= {"e4m3", "e4m3_two_level"} and length == 16,
+    }
+    return next((kind for kind, fits in kinds.items() if fits), None)
 
 
 @dataclass(frozen=True)
@@ -43,7 +68,7 @@ class Device:
 
     def why_not_recipe(self, recipe: Recipe) -> str | None:
         """Why `recipe` has no native path here; None if it has one."""
-        return next(filter(None, map(self._why_not_format, recipe.elements)), None)
+        return next(filter(None, (self._why_not_matmul(a, b) for a, b in recipe.matmuls.values())), None)
 
     def why_not_attention(self, kind: AttentionKind) -> str | None:
         """Why this attention has no native path here; None if it has one."""
@@ -54,15 +79,19 @@ class Device:
             return f"the {kind.name} kernel needs an NVIDIA GPU of compute capability {wanted}"
         return self._why_no_kernels()
 
-    def _why_not_format(self, element: Format) -> str | None:
-        if element == FP32:
+    def _why_not_matmul(self, a: Cast, b: Cast) -> str | None:
+        kind, elements = matmul_kind(a, b), (a.element, b.element)
+        if kind is None:
+            return f"narrowcast has no native matmul of {a.label} by {b.label}"
+        if BF16 in elements and not self.bf16:
+            return "this device has no BF16 matmul instructions"
+        if FP16 in elements and not self.is_gpu:
+            return "narrowcast multiplies FP16 natively on a GPU only"
+        if kind == "wide":
             return None
-        if element == BF16:
-            return None if self.bf16 else "this device has no BF16 matmul instructions"
-        if element not in (E4M3, E5M2):
-            return f"narrowcast has no native {element.name} matmul"
-        if self.capability is None or self.capability < FP8_CAPABILITY:
-            return "FP8 matmuls need an NVIDIA GPU of compute capability 8.9 or later"
+        name, (major, minor) = (kind.upper(), MX_CAPABILITY) if kind in MICROSCALED else ("FP8", FP8_CAPABILITY)
+        if self.capability is None or self.capability < (major, minor):
+            return f"{name} matmuls need an NVIDIA GPU of compute capability {major}.{minor} or later"
         return self._why_no_kernels()
 
     def _why_no_kernels(self) -> str | None:
@@ -105,3 +134,24 @@ TARGETS = {
         Target("sm_120", "Blackwell (RTX)", (12, 0), 99 * 1024),
     )
 }
+
+
+GENERATIONS = {"CPU": Device("cpu", "AVX2", bf16=False)} | {
+    target.generation: target.device for name, target in TARGETS.items() if name != "sm_120"
+}
+HAS_RUN_ON = {"CPU": (*RECIPES, *ATTENTIONS)}
+"""The paths that have been run on real hardware of each generation. Add to it only with results to show."""
+
+
+def support() -> dict[str, dict[str, str]]:
+    """path → generation → how it runs, and whether it has."""
+
+    def cell(path: str, generation: str, device: Device) -> str:
+        why_not = (
+            device.why_not_recipe(RECIPES[path]) if path in RECIPES else device.why_not_attention(ATTENTIONS[path])
+        )
+        return (
+            f"{'emulated' if why_not else 'native'}, {'run' if path in HAS_RUN_ON.get(generation, ()) else 'not run'}"
+        )
+
+    return {path: {name: cell(path, name, d) for name, d in GENERATIONS.items()} for path in (*RECIPES, *ATTENTIONS)}

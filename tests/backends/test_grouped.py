@@ -7,6 +7,7 @@ import torch
 from support import oracle
 
 from narrowcast.backends.cuda.launch import recorded_launches
+from narrowcast.backends.interface import both_ways
 from narrowcast.backends.select import linear_backend
 from narrowcast.hardware import TARGETS
 from narrowcast.nn.binding import Binding
@@ -16,29 +17,40 @@ from narrowcast.sites import Choice
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("loads", [(1, 0, 2), (0, 0, 1), (9, 1, 0)])
-def test_both_forms_with_idle_experts_and_spare_rows(where, recipe, loads):
+@pytest.mark.parametrize("loads", [(1, 0, 2), (0, 0, 1)])
+def test_both_forms_with_idle_experts_and_spare_rows(anywhere, recipe, loads):
+    both_forms(anywhere, recipe, loads)
+
+
+@pytest.mark.parametrize("recipe", ["bf16", "fp8", "fp8_rowwise", "fp8_blockwise", "nvfp4"])
+def test_both_forms_over_several_bands_of_tiles(where, recipe):
+    both_forms(where, recipe, (9, 1, 0))
+
+
+def both_forms(where, recipe, loads):
     recipe, ends = RECIPES[recipe], list(accumulate(128 * load for load in loads))
-    backend = linear_backend("native" if where.capability else "emulated", recipe, where, experts=True)
+    backend = linear_backend("emulated" if where.why_not_recipe(recipe) else "native", recipe, where, experts=True)
     sizes = torch.tensor([1.0, 30.0, 0.1])[:, None, None]  # each expert needs a scale of its own
-    x_rows, x_columns = backend.quantize(torch.randn(ends[-1] + 128, 150), recipe.input.rows, None, True, True)
-    w_rows, _ = backend.quantize(torch.randn(3, 270, 150) * sizes, recipe.weight.rows, None, True, False)
-    _, g_columns = backend.quantize(torch.randn(ends[-1] + 128, 270), recipe.grad.rows, None, False, True)
+    key = torch.ones(2, dtype=torch.int32)
+    x_rows, x_columns = both_ways(backend, torch.randn(ends[-1] + 128, 150), recipe.input, None, True, True, key)
+    w_rows, _ = both_ways(backend, torch.randn(3, 270, 150) * sizes, recipe.weight, None, True, False, key)
+    _, g_columns = both_ways(backend, torch.randn(ends[-1] + 128, 270), recipe.grad, None, False, True, key)
     on_device = torch.tensor(ends, dtype=torch.int32)
     out = backend.grouped_matmul(x_rows, w_rows, on_device, torch.float32, True)
     w_grad = backend.grouped_matmul(g_columns, x_columns, on_device, torch.float32, False)
 
-    x, w, g = (q.dequantize().double() for q in (x_rows, w_rows, g_columns))
+    x, w, g, xt = (q.dequantize().double() for q in (x_rows, w_rows, g_columns, x_columns))
     for expert, (start, end) in enumerate(pairwise([0, *ends])):
         limit = 2e-3 if where.is_gpu else 1e-6
         assert oracle.error(out[start:end], x[start:end] @ w[expert].T) < limit
-        assert oracle.error(w_grad[expert], g[:, start:end] @ x[start:end]) < limit
+        assert oracle.error(w_grad[expert], g[:, start:end] @ xt[:, start:end].T) < limit
     assert not out[ends[-1] :].any()
 
 
 def bound_experts(device, *shape):
     weight = torch.randn(shape, device=device.name, requires_grad=True)
-    return weight, Binding([Choice("fp8").on(device, "native", "experts", weight.numel())], weight, device, False)
+    site = Choice(RECIPES["fp8"]).on(device, "native", "experts", weight.numel())
+    return weight, Binding([site], RECIPES["fp8"], weight, device, False)
 
 
 def test_each_matmul_is_one_launch_and_backward_promotes_its_sums():

@@ -32,15 +32,28 @@ def test_every_kernel_compiles_for_hopper_within_its_limits(tmp_path):
         if kind in ("forward", "query_grad", "key_value_grad", "grouped") and operand in ("e4m3", "e5m2"):
             assert re.search(rf"wgmma\.mma_async\S*\.{operand}\.e4m3", ptx), kernel["name"]
             assert "mma.sync" not in ptx
-        if kind == "cast":
+        if kind in ("cast", "block_cast"):
             assert not re.search(r"(min|max)\.NaN", ptx)
-    assert kinds == {"amax", "cast", "grouped", "pack", "unpack", "forward", "query_grad", "key_value_grad"}
+    assert kinds == {
+        "amax",
+        "cast",
+        "block_cast",
+        "adamw",
+        "grouped",
+        "pack",
+        "unpack",
+        "forward",
+        "query_grad",
+        "key_value_grad",
+    }
 
 
 @pytest.mark.parametrize("target", ["sm_89", "sm_100"])
 def test_the_fp8_kernels_compile_for_other_generations(target):
     found = doctor("--target", target)
     assert any(kernel["fp8_matmul"] for kernel in found["kernels"])
+    scaled = {k["name"].rpartition("_")[2] for k in found["kernels"] if k["block_scaled_matmul"]}
+    assert scaled == ({"mxfp8", "mxfp4", "nvfp4"} if target == "sm_100" else set())
     assert {path["name"]: path["backend"] for path in found["paths"]}["packed_fp4"] == "emulated"
 
 

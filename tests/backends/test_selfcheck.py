@@ -7,7 +7,7 @@ from torch import nn
 
 import narrowcast as nc
 from narrowcast.backends import selfcheck
-from narrowcast.backends.cuda import attention, backend
+from narrowcast.backends.cuda import attention, backend, scaled
 from narrowcast.models.decoder import Decoder
 
 
@@ -45,3 +45,20 @@ def test_a_sound_path_passes_and_leaves_the_random_stream_alone(native):
     assert nc.convert(layer, "fp8_delayed").sites[0].backend == "native"
     assert selfcheck.check_linear.cache_info().misses == 1
     assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+def test_scales_in_the_wrong_layout_stop_the_run(blackwell, monkeypatch, recipe):
+    selfcheck.check_linear.cache_clear()
+    multiply = scaled.scaled_matmul
+    monkeypatch.setattr(scaled, "scaled_matmul", lambda kind, a, b, s, *rest: multiply(kind, a, b, s.mT, *rest))
+    with pytest.raises(nc.CheckError, match=f"self-check of {recipe} linear failed"):
+        nc.convert(torch.nn.Linear(32, 32, device=blackwell.name), recipe)
+
+
+def test_an_optimizer_kernel_that_does_nothing_stops_the_run(native, monkeypatch):
+    monkeypatch.setattr("narrowcast.backends.cuda.adamw.fused_adamw", lambda *_: None)
+    weight = torch.nn.Parameter(torch.ones(4, 64, device=native.name))
+    weight.grad = torch.ones_like(weight)
+    with pytest.raises(nc.CheckError, match="self-check of AdamW failed"):
+        nc.AdamW([weight], moments="fp8").step()

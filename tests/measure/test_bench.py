@@ -25,6 +25,7 @@ def test_interleaving_finds_a_ratio_under_a_clock_that_drifts(monkeypatch):
 @pytest.fixture
 def _shrunk(monkeypatch):
     monkeypatch.setattr(suite, "WIDTHS", (32,))
+    monkeypatch.setattr(suite, "RECIPES_ON_CPU", (64, 32))
     monkeypatch.setattr(timing, "_ROW_SECONDS", 0)
     for module in (suite, cases):
         monkeypatch.setattr(module, "synthetic_contract", lambda s, d: synthetic_contract(small.SMALL | s, d))
@@ -40,6 +41,8 @@ def test_every_section_runs_beside_torchao():
         == rows["linear", "32×32, 128 tokens, eager"]
         == ["bf16", "fp8", "fp8_delayed", "torchao"]
     )
+    assert rows["recipes", "32×32, 64 tokens, eager"][::3] == ["fp32", "mxfp8", "nvfp4"]
+    assert rows["recipes", "32×32, 64 tokens, eager"][-1] == "torchao"
     assert rows["attention", "edge tiny"] == ["flash", "packed_fp4"]
     assert rows["step", "ai tiny"] == ["bf16", "fp8_delayed", "fp8_delayed+packed_fp4", "torchao"]
     assert rows["step", "moe tiny"] == ["bf16", "fp8_delayed"]

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import torch
 from support.small import narrowcast
 
@@ -13,15 +15,22 @@ def test_a_cpu_is_told_why_it_emulates():
 
 def test_every_native_path_is_checked_and_a_broken_one_exits_1(native, monkeypatch):
     sound = narrowcast("doctor", "--json")
-    assert (sound.status, len(sound.json["checks"])) == (0, 6 * 2 + 2)
+    assert (sound.status, len(sound.json["checks"])) == (0, (8 + native.is_gpu) * 2 + 3 + native.is_gpu)
     selfcheck.check_linear.cache_clear()
     scaled_mm = torch._scaled_mm
     monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: 0 * scaled_mm(*a, **k))
     broken = narrowcast("doctor", "--json")
     assert broken.status == 1
     assert [check["name"] for check in broken.json["checks"] if not check["ok"]] == [
-        f"{recipe} linear" for recipe in ("fp8", "fp8_delayed", "fp8_unscaled", "fp8_naive")
+        f"{recipe} linear" for recipe in ("fp8", "fp8_delayed", "fp8_rowwise", "fp8_unscaled", "fp8_naive")
     ]
+
+
+def test_the_docs_and_doctor_give_the_same_table_of_generations():
+    support = narrowcast("doctor", "--device", "cpu", "--json").json["support"]
+    page = (Path(__file__).parents[2] / "docs/hardware.md").read_text()
+    assert all(f"| `{path}` | {' | '.join(cells.values())} |" in page for path, cells in support.items())
+    assert [support[path]["Hopper"].split(",")[0] for path in ("fp8_blockwise", "nvfp4")] == ["native", "emulated"]
 
 
 def test_an_unknown_target_or_device_is_refused():

@@ -35,5 +35,14 @@ def test_all_blocks_share_one_graph(either, body, recompute, monkeypatch):
     assert not counters["graph_break"]
 
 
+def test_so_do_experts_in_fp4_with_narrow_activations(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    settings = {"body": "moe", "linear": "nvfp4+no_wide_blocks", "activations": "fp8", "recompute": True, "steps": 2}
+    assert losses(None, compile=True, **settings) == pytest.approx(losses(None, **settings), rel=1e-3)
+    assert counters["stats"]["unique_graphs"] == 2
+    assert not counters["graph_break"]
+
+
 def test_inductor_trains_as_eager_mode_does():
-    assert losses(None, body="ai", compile=True) == pytest.approx(losses(None, body="ai"), rel=2e-3)
+    settings = {"body": "ai", "rules": {"*.mlp.*": "nvfp4", "*.o_proj": "mxfp6"}, "activations": "fp8"}
+    assert losses(None, compile=True, **settings) == pytest.approx(losses(None, **settings), rel=2e-3)

@@ -10,12 +10,13 @@ from support import small
 from support.corpora import learn_tokenizer, opened
 
 from narrowcast.backends.emulated import Emulated, Stock
+from narrowcast.casts import Cast
 from narrowcast.contract.bodies import BODIES
 from narrowcast.data.feed import Feed
 from narrowcast.data.tokenizer import load_tokenizer
 from narrowcast.formats import BF16
 from narrowcast.models.projections import SiteGroup
-from narrowcast.recipes import RECIPES, Cast
+from narrowcast.recipes import RECIPES
 from narrowcast.run.trace import COLUMNS, FIELDS
 from narrowcast.train import launch, trainer
 from narrowcast.train.state import TrainState
@@ -75,7 +76,7 @@ def another_recipe(state):
 
 def casts_that_only_claim_fp8(state):
     class Lazy(Emulated):
-        def quantize(self, x, cast, delayed, rows, columns):
+        def quantize(self, x, cast, delayed, rows, columns, key):
             both = super().quantize(x, Cast(BF16), None, rows, columns)
             return [q and dataclasses.replace(q, cast=cast) for q in both]
 

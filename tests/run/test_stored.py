@@ -14,6 +14,7 @@ STORED = {
     "format-1/dense": ("861f7e71696f", 5.48380),
     "format-1/experts": ("58b68d40bef2", 3.87203),
     "format-1/child": ("b70eb2712fcb", 3.86637),
+    "format-1/lean": ("446b25f8ac8f", 5.33329),
 }
 
 

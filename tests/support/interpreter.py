@@ -34,6 +34,17 @@ def narrowed(values, dtype):
     return TensorHandle(np.asarray(values, np.float32).astype(kind).view(storage), dtype)
 
 
+def block_scaled(data, scale, element):
+    """An operand of `tl.dot_scaled`, which Triton 3.6 does not interpret and 3.9 only with E8M0 scales."""
+    if element == "E2M1":
+        values = np.stack([data & 15, data >> 4], -1).reshape(len(data), -1).view(ml_dtypes.float4_e2m1fn)
+    else:
+        values = data.view({"E4M3": ml_dtypes.float8_e4m3fn, "E5M2": ml_dtypes.float8_e5m2}[element])
+    kind = ml_dtypes.float8_e8m0fnu if scale.dtype.scalar == tl.uint8 else ml_dtypes.float8_e4m3fn
+    scales = scale.data.view(kind).astype(np.float64)
+    return values.astype(np.float64) * scales.repeat(values.shape[1] // scales.shape[1], 1)
+
+
 def mend():
     stock_cast, stock_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
     stock_patch = interpreter._patch_lang_tensor
@@ -52,11 +63,17 @@ def mend():
     def dot(self, a, b, total, *_):
         return TensorHandle(widened(a).data @ widened(b).data + total.data, total.dtype.scalar)
 
+    def dot_scaled(self, a, a_scale, a_format, b, b_scale, b_format, *options):
+        total = options[-1]
+        product = block_scaled(a.data, a_scale, a_format.name) @ block_scaled(b.data.T, b_scale, b_format.name).T
+        return TensorHandle((product + total.data).astype(np.float32), tl.float32)
+
     def patch_tensor(tensor, scope):
         stock_patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.binary_op, InterpreterBuilder.create_dot = binary, dot
+    InterpreterBuilder.create_dot_scaled = dot_scaled
     InterpreterBuilder.get_bf16 = lambda self, value: narrowed(np.array([value], np.float32), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_tensor

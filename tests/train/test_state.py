@@ -12,7 +12,7 @@ from narrowcast.train.state import PARTS, TrainState
 
 
 def snapshot(state):
-    return [tensor.clone() for part in PARTS for tensor in state.tensors(part).values()]
+    return [tensor.float().clone() for part in PARTS for tensor in state.tensors(part).values()]
 
 
 def trace(device=None, steps=3, **settings):
@@ -33,6 +33,15 @@ def same(these, those):
 @pytest.mark.parametrize("recipe", [{}, {"linear": "fp8_delayed", "cache_weights": False}])
 def test_recomputation_changes_no_bit(body, recipe):
     assert same(trace(body=body, recompute=True, **recipe), trace(body=body, **recipe))
+
+
+@pytest.mark.parametrize("body", ["edge", "moe"])
+@pytest.mark.parametrize("linear", ["nvfp4", "everywhere"])
+def test_recomputation_changes_no_bit_under_stochastic_rounding(body, linear):
+    own = {"everywhere": {"extends": "mxfp6", "all": {"rounding": "stochastic"}}}
+    settings = {"body": body, "linear": linear, "recipes": own, "cache_weights": False, "activations": "fp8"}
+    settings |= {"moments": "fp8", "weights": "bf16"}
+    assert same(trace(recompute=True, **settings), trace(**settings))
 
 
 @pytest.mark.parametrize("body", ["ai", "moe"])

@@ -1,7 +1,8 @@
 """The definition of the numbers, in plain PyTorch, on any device.
 
-Elements are really stored in 8 bits. They are exact in BF16, so they are multiplied in BF16 where the device is fast
-at it and in FP32 where it is not, and the scales are applied to the product.
+What is kept is really stored narrow. Elements are exact in BF16, and so are their products with 8-bit block scales.
+So they are multiplied in BF16 where the device is fast at it and in FP32 where it is not, and a scale that a whole
+matrix shares is applied to the product.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -13,28 +14,13 @@ import torch
 from torch import Tensor
 
 from narrowcast.backends.fused_attention import fused_attention
-from narrowcast.backends.opaque import function_output, opaque
-from narrowcast.formats import E2M1
-from narrowcast.quant.quantized import Quantized, encode
+from narrowcast.backends.interface import BothWays
+from narrowcast.casts import Cast
+from narrowcast.formats import E2M1, FP16, FP32
+from narrowcast.opaque import function_output, opaque
+from narrowcast.quant.quantized import Quantized, encode, in_blocks_along
 from narrowcast.quant.rounding import DTYPES, round_to_grid
 from narrowcast.quant.scaling import Delayed, scale_for
-from narrowcast.recipes import Cast
-
-# Opaque, because the compiler cannot emit FP8 for an older GPU and drops roundings that it thinks redundant.
-_encode = opaque("encode", mutates=("pending",))(encode)
-
-
-@opaque("widen")
-def _widen(elements: Tensor, dtype: torch.dtype) -> Tensor:
-    """The elements in `dtype`. A CPU converts FP8 one value at a time, but FP16 by the vector."""
-    if not elements.is_cpu or elements.element_size() > 1:
-        return elements.to(dtype)
-    bits = elements.view(torch.int8).to(torch.int16)
-    if elements.dtype == torch.float8_e5m2:
-        return bits.bitwise_left_shift_(8).view(torch.float16).to(dtype)
-    # E4M3 has one exponent bit fewer than FP16: clear the copy of the sign that lands there, then mend the bias.
-    # Its NaN comes out finite, which is safe because `encode` has made the scale NaN too.
-    return bits.bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16).to(dtype).mul_(256)
 
 
 def empty_grouped(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,10 +49,15 @@ def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(x.device.type, enabled=False) if enabled else nullcontext()
 
 
-def _joint_scale(a: Quantized, b: Quantized) -> Tensor | None:
-    if a.scale is None or b.scale is None:
-        return b.scale if a.scale is None else a.scale
-    return a.scale * b.scale
+def joint_scale(a: Quantized, b: Quantized) -> Tensor | None:
+    if a.outer_scale is None or b.outer_scale is None:
+        return b.outer_scale if a.outer_scale is None else a.outer_scale
+    return a.outer_scale * b.outer_scale
+
+
+def _symmetric(cast: Cast) -> bool:
+    """Whether the cast of a transpose is the transpose of the cast."""
+    return cast.block[0] == cast.block[1] > 0 and not cast.stochastic and not cast.hadamard
 
 
 class _ThroughFp4(torch.autograd.Function):
@@ -92,32 +83,33 @@ class Emulated:
     name: ClassVar[str] = "emulated"
     row_alignment: ClassVar[int] = 1
 
-    @property
-    def _dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.bf16 else torch.float32
-
     def quantize(
-        self, x: Tensor, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool
-    ) -> tuple[Quantized | None, Quantized | None]:
-        if not cast.element.narrow:
-            data, scale = x.to(DTYPES[cast.element.name]), None
-        else:
+        self, x: Tensor, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool, key: Tensor | None = None
+    ) -> BothWays:
+        if cast.blocked and not (rows and _symmetric(cast)):
+            by_rows = in_blocks_along(x, cast, -1, key) if rows else None
+            return by_rows, in_blocks_along(x, cast, -2, key) if columns else None
+        if cast.blocked:
+            q = in_blocks_along(x, cast, -1, key)
+        elif cast.element.narrow:
             frozen, pending = (None, None) if delayed is None else (delayed.frozen, delayed.pending)
-            data, scale = _encode(x, cast.element.name, cast.scaling != "none", frozen, pending)
-        return (
-            Quantized(data, scale, cast, tuple(data.shape)) if rows else None,
-            Quantized(data.mT, scale, cast, tuple(data.mT.shape)) if columns else None,
-        )
+            q = Quantized(*encode(x, cast.element.name, cast.scale != "none", frozen, pending), cast, tuple(x.shape))
+        else:
+            q = Quantized(x.to(DTYPES[cast.element.name]), None, cast, tuple(x.shape))
+        return q if rows else None, q.transposed() if columns else None
+
+    def restore(self, q: Quantized, dtype: torch.dtype) -> Tensor:
+        return q.dequantize(dtype)
 
     def share(self, rows: Quantized, columns: Quantized) -> tuple[Quantized, Quantized]:
-        if rows.cast != columns.cast or rows.data.dtype in (torch.float32, self._dtype):
+        if rows.cast != columns.cast or rows.cast.blocked:
             return rows, columns
-        widened = _widen(rows.data, self._dtype)
+        widened = rows.multiplicand(self._dtype(rows, rows))
         return replace(rows, widened=widened), replace(columns, widened=widened.mT)
 
     def matmul(self, a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, fast: bool) -> Tensor:
         left, right = self.multiplicands(a, b)
-        scale = _joint_scale(a, b)
+        scale = joint_scale(a, b)
         with _no_autocast(left):
             if scale is None and bias is not None and left.dtype == dtype:
                 return torch.addmm(bias.to(dtype), left, right.T)
@@ -129,22 +121,24 @@ class Emulated:
     def grouped_matmul(self, a: Quantized, b: Quantized, ends: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
         left, right = self.multiplicands(a, b)
         with _no_autocast(left):
-            return _expert_loop(left, right, _joint_scale(a, b), ends, dtype)
+            return _expert_loop(left, right, joint_scale(a, b), ends, dtype)
 
     def packed_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return fused_attention(_ThroughFp4.apply(q), _ThroughFp4.apply(k), v.bfloat16().to(v.dtype))
 
     def multiplicands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
-        """Both operands' elements, in the fastest dtype that holds them exactly."""
-        left, right = (q.elements if q.widened is None else q.widened for q in (a, b))
-        dtype = torch.float32 if torch.float32 in (left.dtype, right.dtype) else self._dtype
-        return (
-            left if left.dtype == dtype else _widen(left, dtype),
-            right if right.dtype == dtype else _widen(right, dtype),
-        )
+        dtype = self._dtype(a, b)
+        return a.multiplicand(dtype), b.multiplicand(dtype)
+
+    def _dtype(self, a: Quantized, b: Quantized) -> torch.dtype:
+        """The fastest that holds both operands' elements exactly."""
+        elements = (a.cast.element, b.cast.element)
+        if elements == (FP16, FP16) and not a.data.is_cpu:
+            return torch.float16
+        return torch.bfloat16 if self.bf16 and FP32 not in elements and FP16 not in elements else torch.float32
 
 
 class Stock(Emulated):
-    """FP32 and BF16 on a processor that has them. Nothing is left to emulate, so the same code is native."""
+    """The wide formats on a processor that has them. Nothing is left to emulate, so the same code is native."""
 
     name = "native"

@@ -1,12 +1,17 @@
 """From a backend's name to the object that runs it. No native kernel is handed out before its self-check."""
 
-import torch
+from collections.abc import Callable
 
+import torch
+from torch import Tensor
+
+from narrowcast.attentions import AttentionKind
 from narrowcast.backends.emulated import Emulated, Stock
 from narrowcast.backends.interface import Backend
-from narrowcast.backends.selfcheck import check_attention, check_experts, check_linear
+from narrowcast.backends.selfcheck import check_adamw, check_attention, check_experts, check_linear, check_stash
 from narrowcast.hardware import Device
-from narrowcast.recipes import AttentionKind, Recipe
+from narrowcast.quant import moments
+from narrowcast.recipes import RECIPES, Recipe
 
 _LARGE_SHARED_MEMORY = ((9, 0), (10, 0), (10, 3))
 
@@ -27,6 +32,28 @@ def attention_backend(name: str, kind: AttentionKind, head_dim: int, device: Dev
     if own_kernel:
         check_attention(backend, head_dim, torch.device(device.name))
     return backend
+
+
+def stash_backend(requested: str, device: Device) -> Backend:
+    """Narrow activations need a cast and no matmul, so any GPU with FP8 has the kernel for them."""
+    if requested == "emulated" or not has_fp8_kernels(device):
+        return Emulated(device.bf16)
+    backend = _backend("native", True, device)
+    check_stash(backend, torch.device(device.name))
+    return backend
+
+
+def narrow_adamw(device: Device) -> Callable[[Tensor, Tensor, moments.Moment, moments.Moment, moments.Step], None]:
+    if not _has_kernels(device):
+        return moments.adamw
+    from narrowcast.backends.cuda.adamw import fused_adamw
+
+    check_adamw(fused_adamw, torch.device(device.name))
+    return fused_adamw
+
+
+def has_fp8_kernels(device: Device) -> bool:
+    return device.why_not_recipe(RECIPES["fp8"]) is None
 
 
 def _has_kernels(device: Device) -> bool:

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from narrowcast.backends.emulated import Emulated
-from narrowcast.backends.interface import Backend
+from narrowcast.backends.interface import Backend, both_ways
 from narrowcast.errors import CheckError
+from narrowcast.quant import moments
 from narrowcast.quant.quantized import Quantized
 from narrowcast.quant.scaling import Delayed
-from narrowcast.recipes import Operand, Recipe
+from narrowcast.recipes import STASH_CAST, Operand, Recipe
 
 TOLERANCE = 0.01
 """Relative, in the norm: above BF16's rounding (0.002), and below what a skipped FP8 cast would change (0.03)."""
@@ -34,7 +35,7 @@ def check_linear(backend: Backend, recipe: Recipe, device: torch.device) -> floa
 @cache
 def check_experts(backend: Backend, recipe: Recipe, device: torch.device) -> float:
     """The same for a stack of experts, one of which has no tokens."""
-    ends = list(accumulate(tiles * backend.row_alignment for tiles in (2, 0, 1)))
+    ends = list(accumulate(tiles * max(backend.row_alignment, recipe.token_alignment) for tiles in (2, 0, 1)))
     inputs = _random((ends[-1], 80), (3, 48, 80), (ends[-1], 48))
     return _compare(f"{recipe.name} experts", partial(_matmuls, recipe, ends), inputs, backend, device)
 
@@ -46,13 +47,29 @@ def check_attention(backend: Backend, head_dim: int, device: torch.device) -> fl
     return _compare(f"packed_fp4 attention at head_dim {head_dim}", _attention, inputs, backend, device)
 
 
+@cache
+def check_stash(backend: Backend, device: torch.device) -> float:
+    """The relative error of a narrow activation, stored and restored."""
+    return _compare("narrow activations", _stashed, _random((200, 72)), backend, device)
+
+
+@cache
+def check_adamw(update: Callable[..., None], device: torch.device) -> float:
+    """The worst relative error among the weights' movement and the moments, after two steps in each format."""
+
+    def run(backend: Backend | None, *inputs: Tensor) -> Results:
+        return _adamw_steps(update if backend is None else moments.adamw, *inputs)
+
+    return _compare("AdamW", run, _random(*[(9, 300)] * 3), None, device)
+
+
 def _random(*shapes: tuple[int, ...]) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu") for shape in shapes]
 
 
 def _compare(
-    path: str, run: Callable[..., Results], inputs: list[Tensor], backend: Backend, device: torch.device
+    path: str, run: Callable[..., Results], inputs: list[Tensor], backend: Backend | None, device: torch.device
 ) -> float:
     if device.type == "meta":
         return 0.0
@@ -60,11 +77,12 @@ def _compare(
         expected = run(Emulated(bf16=False), *(x.float() for x in inputs))
         found = run(backend, *(x.to(device, copy=True) for x in inputs))
     errors = {name: float((found[name].cpu() - value).norm() / value.norm()) for name, value in expected.items()}
+    remedy = "Use FP32 weights and moments" if backend is None else "Use backend emulated"
     for name, error in errors.items():
         if not error <= TOLERANCE:
             raise CheckError(
                 f"The self-check of {path} failed on {device}: its {name} is off by {error:.1%} of the emulated "
-                f"backend's, and {TOLERANCE:.0%} is allowed. Use backend emulated, and run `narrowcast doctor`."
+                f"backend's, and {TOLERANCE:.0%} is allowed. {remedy}, and run `narrowcast doctor`."
             )
     return max(errors.values())
 
@@ -74,26 +92,45 @@ def _matmuls(
 ) -> Results:
     results: Results = {}
 
-    def both_ways(name: str, tensor: Tensor, operand: Operand, frozen_scale: float) -> list[Quantized]:
-        delayed = None
-        if operand.rows.scaling == "delayed":
+    def cast(name: str, tensor: Tensor, operand: Operand, frozen_scale: float) -> list[Quantized]:
+        delayed, key = None, tensor.new_tensor([-5, len(name)], dtype=torch.int32)
+        if "delayed" in (operand.rows.scale, operand.columns.scale):
             pending = tensor.new_zeros(tensor.shape[:-2].numel(), dtype=torch.float32)
             delayed, results[f"{name} amax"] = Delayed(pending + frozen_scale, pending), pending
-        return [way for way in backend.quantize(tensor, operand.rows, delayed, True, True) if way is not None]
+        return [way for way in both_ways(backend, tensor, operand, delayed, True, True, key) if way is not None]
 
     def multiply(a: Quantized, b: Quantized, dtype: torch.dtype, fast: bool) -> Tensor:
         if ends is None:
             return backend.matmul(a, b, dtype, None, fast)
         return backend.grouped_matmul(a, b, x.new_tensor(ends, dtype=torch.int32), dtype, fast)
 
-    x_rows, x_columns = both_ways("input", x, recipe.input, frozen_scale=0.005)  # small enough to saturate
-    w_rows, w_columns = both_ways("weight", weight.float(), recipe.weight, frozen_scale=0.0)  # no history
-    g_rows, g_columns = both_ways("gradient", grad, recipe.grad, frozen_scale=0.001)
+    x_rows, x_columns = cast("input", x, recipe.input, frozen_scale=0.005)  # small enough to saturate
+    w_rows, w_columns = cast("weight", weight.float(), recipe.weight, frozen_scale=0.0)  # no history
+    g_rows, g_columns = cast("gradient", grad, recipe.grad, frozen_scale=0.001)
     return results | {
         "output": multiply(x_rows, w_rows, x.dtype, fast=True),
         "input gradient": multiply(g_rows, w_columns, x.dtype, fast=False),
         "weight gradient": multiply(g_columns, x_columns, torch.float32, fast=False),
     }
+
+
+def _stashed(backend: Backend, x: Tensor) -> Results:
+    q, _ = backend.quantize(x, STASH_CAST, None, True, False)
+    assert q is not None
+    return {"value": backend.restore(q.packed(), torch.float32)}
+
+
+def _adamw_steps(update: Callable[..., None], start: Tensor, *grads: Tensor) -> Results:
+    results: Results = {}
+    for dtype in (torch.bfloat16, torch.float8_e4m3fn):
+        weight = start.to(torch.bfloat16, copy=True)
+        first, second = (moments.Moment.zeros(weight, dtype, is_second) for is_second in (False, True))
+        for number, grad in enumerate(grads, 1):
+            scalars = (start.new_tensor(value, dtype=torch.float32) for value in (number, 2.0, 0.0))
+            update(weight, grad.bfloat16(), first, second, moments.Step(0.5, 0.9, 0.99, 1e-8, 0.1, [-5, 7], *scalars))
+        found = {"update": weight.float() - start, "first moment": first.read(), "second moment": second.read()}
+        results |= {f"{name} with {dtype}": value for name, value in found.items()}
+    return results
 
 
 def _attention(backend: Backend, q: Tensor, k: Tensor, v: Tensor, grad: Tensor) -> Results:

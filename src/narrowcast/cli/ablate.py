@@ -5,16 +5,22 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from narrowcast.attentions import ATTENTIONS
 from narrowcast.cli.options import Json, answer, takes_request
 from narrowcast.contract.bodies import BODIES
 from narrowcast.contract.request import Request
 from narrowcast.errors import InputError, one_of
 from narrowcast.evidence.record import AXES, Evidence
-from narrowcast.recipes import ATTENTIONS
 from narrowcast.report.ablation import as_text
 from narrowcast.text import user_path
 
-_USUAL = {"linear": "bf16,fp8_delayed", "attention": "flash,packed_fp4", "moments": "fp32,fp32"}
+_USUAL = {
+    "linear": "bf16,fp8_delayed",
+    "attention": "flash,packed_fp4",
+    "moments": "fp32,fp8",
+    "weights": "fp32,bf16",
+    "activations": "wide,fp8",
+}
 _BULKY = {"windows": True, "candidates": {"__all__": {"losses", "sites", "rates", "audit"}}}
 
 

@@ -6,7 +6,7 @@ from narrowcast.cli.options import DeviceName, Json, answer
 from narrowcast.contract.bodies import BODIES, SIZES
 from narrowcast.errors import one_of
 
-SECTIONS = ("cast", "linear", "attention", "step")
+SECTIONS = ("cast", "linear", "recipes", "attention", "step")
 
 
 def bench(
@@ -17,7 +17,7 @@ def bench(
     minutes: Annotated[float, Option(min=0, help="Start no row that would end after this long.")] = 8.0,
     as_json: Json = False,
 ) -> None:
-    """Time BF16 against FP8, interleaved in one run, beside torchao where it is installed."""
+    """Time wide against narrow, interleaved in one run, beside torchao where it is installed."""
     bodies = list(BODIES) if one_of("body", body, [*BODIES, "all"]) == "all" else [body]
     sections = [one_of("section", name, SECTIONS) for name in only or SECTIONS]
     size = size and one_of("size", size, SIZES)

@@ -9,11 +9,12 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from narrowcast.attentions import ATTENTIONS
 from narrowcast.contract.bodies import BODIES, PROFILES
 from narrowcast.contract.request import Request, read_request
 from narrowcast.contract.settings import Control
 from narrowcast.errors import InputError
-from narrowcast.recipes import ATTENTIONS, RECIPES
+from narrowcast.recipes import RECIPES
 from narrowcast.storage import to_json
 from narrowcast.text import user_path
 
@@ -58,6 +59,8 @@ def _request(
     seed: Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")] = None,
     profile: Annotated[str | None, Option(help=f"{', '.join(PROFILES)}.")] = None,
     linear: Annotated[str | None, Option(help=f"The linears' recipe: {', '.join(RECIPES)}.")] = None,
+    moments: Annotated[str | None, Option(help="The optimizer's moments: fp32, bf16 or fp8.")] = None,
+    activations: Annotated[str | None, Option(help="What norms and SwiGLU keep for backward: wide or fp8.")] = None,
     attention: Annotated[str | None, Option(help=f"{' or '.join(ATTENTIONS)}.")] = None,
     backend: Annotated[str | None, Option(help="auto, native (refuse to emulate) or emulated.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,

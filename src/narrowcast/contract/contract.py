@@ -1,11 +1,12 @@
 """The contract: all that decides a run, frozen, and the hash that is its identity."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from narrowcast.contract.settings import (
     GROUPS,
+    KEYS,
     Adam,
     Control,
     Group,
@@ -19,6 +20,12 @@ from narrowcast.contract.settings import (
 from narrowcast.hardware import Device
 from narrowcast.sites import Site
 from narrowcast.storage import digest
+
+FROM_STAGE = " from stage "
+
+
+def staged_name(site: str, stage: int) -> str:
+    return site if stage == 1 else f"{site}{FROM_STAGE}{stage}"
 
 
 class Content(Group):
@@ -50,9 +57,20 @@ class Contract(Group):
     control: Control
     device: Device
     sites: tuple[Site, ...]
+    later_sites: dict[int, tuple[Site, ...]] = Field(default_factory=dict)
+    """By the stage at which the recipe changes."""
     attention_backend: str
     attention_reason: str
-    sources: dict[str, str]
+    sources: Annotated[dict[str, str], AfterValidator(lambda known: dict.fromkeys(KEYS, "default") | known)]
+
+    def sites_at(self, step: int) -> tuple[Site, ...]:
+        return self.later_sites.get(self.precision.last_change(self.schedule.stage_at(step) + 1), self.sites)
+
+    @property
+    def staged_sites(self) -> dict[str, Site]:
+        """Each site under each of the schedule's recipes, by `staged_name`."""
+        stages = {1: self.sites} | self.later_sites
+        return {staged_name(site.name, stage): site for stage, sites in stages.items() for site in sites}
 
     @property
     def settings(self) -> Values:
@@ -70,11 +88,16 @@ class Contract(Group):
     @property
     def terms(self) -> dict[str, Any]:
         """What decides the training. Names, paths and placement do not, nor by which rule a site got its recipe."""
+        used = {site.recipe for site in self.staged_sites.values()}
+        own = {name: self.precision.recipe(name) for name in used if name.partition("+")[0] in self.precision.recipes}
+        # These are left out at their defaults, so that the runs stored without them keep their identities.
+        newer = {f"{key} of {name}": cast.label for name, recipe in own.items() for key, cast in recipe.casts.items()}
+        newer |= self.precision.model_dump(include={"activations"}, exclude_defaults=True)
         return {
             "model": self.model.model_dump(mode="json"),
-            "recipes": {site.name: site.recipe for site in self.sites},
-            "precision": self.precision.model_dump(mode="json", include={"attention", "cache_weights"}),
-            "optimizer": self.optimizer.model_dump(mode="json"),
+            "recipes": {name: site.recipe for name, site in self.staged_sites.items()},
+            "precision": self.precision.model_dump(mode="json", include={"attention", "cache_weights"}) | newer,
+            "optimizer": self.optimizer.terms,
             "schedule": self.schedule.model_dump(mode="json"),
             "holdout": self.inputs.model_dump(mode="json", include={"holdout", "holdout_tokens"}),
             "content": self.content.model_dump(mode="json"),

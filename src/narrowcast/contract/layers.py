@@ -45,6 +45,8 @@ class Merged:
         key = str(error["loc"][0])
         if error["type"] == "missing":
             raise InputError(f"The body {self.values['body']} does not set {key}. Set it, or extend another body.")
+        if key == "recipes":  # too long to repeat
+            raise InputError(f"recipes (from {self.sources[key]}): {cause}.")
         raise InputError(f"{key} = {self.values[key]!r} (from {self.sources[key]}): {cause}.")
 
 
@@ -75,6 +77,8 @@ def merge(request: Request, device: Device, policy: Sequence[Layer] = ()) -> Mer
         if isinstance(given.get("rules"), dict) and isinstance(values.get("rules"), dict):
             # The first matching rule wins, so the stronger layer's rules go in front.
             given["rules"] = given["rules"] | {k: v for k, v in values["rules"].items() if k not in given["rules"]}
+        if isinstance(given.get("recipes"), dict) and isinstance(values.get("recipes"), dict):
+            given["recipes"] = values["recipes"] | given["recipes"]
         values |= given
         sources |= dict.fromkeys(given, layer.source)
         if "linear" in given or "attention" in given:

@@ -16,6 +16,10 @@ class Weight:
     role: Literal["linear", "router", "head"] = "linear"
 
     @property
+    def block(self) -> int | None:
+        return None if self.role == "head" else int(self.name.split(".")[2])
+
+    @property
     def parameters(self) -> int:
         return math.prod(self.shape)
 

@@ -1,14 +1,14 @@
 """An estimate of the memory that training needs. It errs low, so that no run that would fit is refused."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.layout import parameter_count
 from narrowcast.errors import InputError
-from narrowcast.recipes import recipe_named
+from narrowcast.recipes import STASH_CAST
 
-STATE_BYTES = 16
-"""For each weight, in FP32: itself, its gradient and two moments."""
+_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,27 @@ def estimate_memory(contract: Contract) -> Memory:
     copies = model.top_k if model.experts else 1
     queries, keys, mlp = model.heads * model.head_dim, model.kv_heads * model.head_dim, copies * model.mlp
     # What a block keeps for backward, for each token: its linears' inputs, and the rest in the stream's dtype.
-    saved_input = recipe_named(contract.precision.linear).input.columns.element.bits // 8
+    precision, adam = contract.precision, contract.optimizer
+    saved_input = precision.recipe(precision.linear).input.columns.bytes
+    stashed = stream if precision.activations == "wide" else STASH_CAST.bytes
     block = saved_input * ((1 + copies) * model.width + queries + mlp)
-    block += stream * (2 * model.width + 2 * queries + 2 * keys + 2 * mlp)
+    block += stashed * (2 * model.width + 2 * mlp) + stream * (2 * queries + 2 * keys)
     per_token = block + model.layers * stream * model.width if contract.control.recompute else model.layers * block
 
-    def cached_bytes(recipe: str, backend: str) -> int:
-        """A native FP8 weight has both orientations, and an FP32 one needs no copy."""
-        return 0 if recipe == "fp32" else 1 if recipe_named(recipe).narrow and backend == "emulated" else 2
+    @cache
+    def cached_bytes(name: str, backend: str) -> float:
+        """Both orientations, unless one is a view of the other, or of the weight itself."""
+        weight = precision.recipe(name).weight
+        casts = [cast for cast in (weight.rows, weight.columns) if cast.element.name != adam.weights]
+        shared = weight.rows == weight.columns and not weight.rows.blocked
+        shared &= backend == "emulated" or not weight.rows.element.narrow
+        return sum(cast.bytes for cast in casts[: 1 if shared else 2])
 
     cached = sum(site.parameters * cached_bytes(site.recipe, site.backend) for site in contract.sites)
     return Memory(
-        state=STATE_BYTES * parameter_count(model),
-        cached_weights=cached * contract.precision.cache_weights,
-        activations=per_token * schedule.microbatch * schedule.sequence,
+        state=2 * (_BYTES[adam.weights] + _BYTES[adam.moments]) * parameter_count(model),
+        cached_weights=int(cached * precision.cache_weights),
+        activations=int(per_token * schedule.microbatch * schedule.sequence),
     )
 
 
@@ -55,7 +62,7 @@ def check_fits(contract: Contract) -> None:
     if not available or memory.total <= available:
         return
     if memory.state > available:
-        fix = "Use a smaller model: --size tiny, or fewer layers or less width"
+        fix = "Use a smaller model, such as --size tiny, or narrow the state with --moments fp8 --set weights=bf16"
     elif memory.state + memory.cached_weights > available:
         fix = "Use --set cache_weights=false, or a smaller model"
     else:

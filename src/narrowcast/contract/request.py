@@ -25,7 +25,7 @@ _TEXT_KEYS = (
     "parent",
     "cache",
 )
-_TABLE_KEYS = ("rules", "stage_data")
+_TABLE_KEYS = ("rules", "stage_data", "linear_from_stage", "recipes")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """The resolver. It is pure: the device, the inputs' content and any promoted policy are its arguments."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from narrowcast.attentions import attention_named
 from narrowcast.contract.bodies import PROFILES, Profile
 from narrowcast.contract.contract import Content, Contract
 from narrowcast.contract.layers import Layer, merge
@@ -10,8 +11,8 @@ from narrowcast.contract.request import Request
 from narrowcast.contract.settings import Adam, Control, Inputs, Numerics, Schedule, Shape, Validity
 from narrowcast.errors import InputError
 from narrowcast.hardware import Device, choose_backend
-from narrowcast.recipes import attention_named
-from narrowcast.sites import HEAD_REASON, ROUTER_REASON, Choice, first_match, idle_rules
+from narrowcast.recipes import RECIPES, Recipe
+from narrowcast.sites import HEAD_REASON, ROUTER_REASON, Choice, Site, check_some_remain, first_match, idle_rules
 
 
 def resolve(request: Request, device: Device, content: Content, policy: Sequence[Layer] = ()) -> Contract:
@@ -28,13 +29,17 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
         raise InputError(
             f"{body} has head_dim {model.head_dim}; {attention.name} takes {takes}. Use --attention flash."
         )
-    sites = tuple(
-        choice.on(device, control.backend, weight.name, weight.parameters)
-        for weight, choice in recipe_choices(model, precision)
-    )
     schedule, inputs = merged.group(Schedule), merged.group(Inputs)
-    if (last := max(inputs.stage_data, default=1)) > len(schedule.accumulation):
-        raise InputError(f"stage_data names stage {last}, but accumulation has {len(schedule.accumulation)} stage(s).")
+    for key, stages in (("stage_data", [*inputs.stage_data]), ("linear_from_stage", [*precision.linear_from_stage])):
+        if (last := max(stages, default=1)) > len(schedule.accumulation):
+            raise InputError(
+                f"{key} names stage {last}, but accumulation has {len(schedule.accumulation)} stage(s). "
+                "Each of its entries is a stage: 1,1,1 makes three alike."
+            )
+    sites = {
+        stage: tuple(choice.on(device, control.backend, weight.name, weight.parameters) for weight, choice in choices)
+        for stage, choices in recipe_choices(model, precision).items()
+    }
     attention_backend, attention_reason = _attention_backend(precision, device, control.backend)
 
     pair = Profile(precision.linear, precision.attention)
@@ -51,7 +56,8 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
         validity=merged.group(Validity),
         control=control,
         device=device,
-        sites=sites,
+        sites=sites.pop(1),
+        later_sites=sites,
         attention_backend=attention_backend,
         attention_reason=attention_reason,
         sources=merged.sources | ({} if "vocab" in merged.values else {"vocab": "tokenizer"}),
@@ -61,8 +67,13 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
 def moved(contract: Contract, device: Device, control: Control) -> Contract:
     """The same terms on another device or under other run control. Only the backends are chosen again."""
     backend, reason = _attention_backend(contract.precision, device, control.backend)
-    sites = tuple(Choice.of(site).on(device, control.backend, site.name, site.parameters) for site in contract.sites)
-    placement = {"device": device, "control": control, "sites": sites}
+    own = contract.precision.own
+
+    def placed(sites: Sequence[Site]) -> tuple[Site, ...]:
+        return tuple(Choice.of(site, own).on(device, control.backend, site.name, site.parameters) for site in sites)
+
+    later = {stage: placed(sites) for stage, sites in contract.later_sites.items()}
+    placement = {"device": device, "control": control, "sites": placed(contract.sites), "later_sites": later}
     return contract.model_copy(update=placement | {"attention_backend": backend, "attention_reason": reason})
 
 
@@ -72,13 +83,26 @@ def _attention_backend(precision: Numerics, device: Device, backend: str) -> tup
     return choose_backend("native" if kind.capabilities is None else backend, kind.name, device.why_not_attention(kind))
 
 
-def recipe_choices(model: Shape, precision: Numerics) -> Iterator[tuple[Weight, Choice]]:
+def recipe_choices(model: Shape, precision: Numerics) -> dict[int, list[tuple[Weight, Choice]]]:
+    """For the first stage, and for each at which the recipe changes."""
     weights = list(matmul_weights(model))
     if idle := idle_rules([weight.name for weight in weights], precision.rules):
         raise InputError(idle[0])
-    defaults = {
-        "linear": Choice(precision.linear),
-        "router": Choice("fp32", ROUTER_REASON),
-        "head": Choice("fp32" if precision.linear == "fp32" else "bf16", HEAD_REASON),
+    rules = {pattern: precision.recipe(name) for pattern, name in precision.rules.items()}
+    wide = {
+        "router": Choice(RECIPES["fp32"], ROUTER_REASON),
+        "head": Choice(RECIPES["fp32" if precision.linear == "fp32" else "bf16"], HEAD_REASON),
     }
-    return ((weight, first_match(weight.name, precision.rules) or defaults[weight.role]) for weight in weights)
+
+    def under(linear: Recipe) -> list[tuple[Weight, Choice]]:
+        choices = [
+            first_match(w.name, rules) or wide.get(w.role) or Choice.by_default(linear, w.block, model.layers)
+            for w in weights
+        ]
+        check_some_remain(linear, choices)
+        return list(zip(weights, choices, strict=True))
+
+    return {
+        stage: under(precision.recipe(precision.linear_at(stage)))
+        for stage in sorted({1, *precision.linear_from_stage})
+    }

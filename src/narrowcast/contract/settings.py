@@ -5,11 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
+from narrowcast.attentions import attention_named
 from narrowcast.errors import one_of
 from narrowcast.hardware import BACKENDS
-from narrowcast.recipes import attention_named, recipe_named
+from narrowcast.recipes import Recipe, defined, recipe_named
 
 
 def _no_bool(value: object) -> object:
@@ -31,6 +32,15 @@ def _text_encoding(name: str) -> str:
     return name
 
 
+def _known_recipe(name: str, info: ValidationInfo) -> str:
+    return recipe_named(name, defined(info.data.get("recipes", {}))).name
+
+
+def _well_defined(tables: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    defined(tables)
+    return tables
+
+
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_no_bool)]
 Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_bool)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
@@ -38,7 +48,7 @@ Positive = Annotated[Amount, Field(gt=0)]
 Share = Annotated[Amount, Field(le=1)]
 Decay = Annotated[Amount, Field(lt=1)]
 Paths = Annotated[tuple[str, ...], _listed(lambda path: [path])]
-RecipeName = Annotated[str, AfterValidator(lambda name: recipe_named(name).name)]
+RecipeName = Annotated[str, AfterValidator(_known_recipe)]
 
 
 class Group(BaseModel):
@@ -72,10 +82,28 @@ class Shape(Group):
 
 
 class Numerics(Group):
+    recipes: Annotated[dict[str, dict[str, Any]], AfterValidator(_well_defined)] = Field(default_factory=dict)
     linear: RecipeName
+    linear_from_stage: dict[Annotated[Count, Field(ge=2)], RecipeName] = Field(default_factory=dict)
     attention: Annotated[str, AfterValidator(lambda name: attention_named(name).name)]
     rules: dict[str, RecipeName] = Field(default_factory=dict)
     cache_weights: bool = True
+    activations: Literal["wide", "fp8"] = "wide"
+
+    @property
+    def own(self) -> dict[str, Recipe]:
+        return defined(self.recipes)
+
+    def recipe(self, name: str) -> Recipe:
+        return recipe_named(name, self.own)
+
+    def linear_at(self, stage: int) -> str:
+        """Stages count from 1 here, as users write them."""
+        return self.linear_from_stage.get(self.last_change(stage), self.linear)
+
+    def last_change(self, stage: int) -> int:
+        """The stage at which the recipe of `stage` began."""
+        return max((number for number in self.linear_from_stage if number <= stage), default=1)
 
 
 class Adam(Group):
@@ -85,7 +113,13 @@ class Adam(Group):
     eps: Positive = 1e-8
     weight_decay: Amount = 0.1
     clip: Positive = 1.0
-    moments: Literal["fp32"] = "fp32"
+    moments: Literal["fp32", "bf16", "fp8"] = "fp32"
+    weights: Literal["fp32", "bf16"] = "fp32"
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        """FP32 weights go unsaid, as they do in the stored runs that knew no others."""
+        return self.model_dump(mode="json", exclude={"weights"} if self.weights == "fp32" else None)
 
 
 class Schedule(Group):

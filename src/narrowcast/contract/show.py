@@ -17,12 +17,16 @@ def headline(contract: Contract) -> str:
     linear = contract.precision.linear
     backends = sorted({site.backend for site in contract.sites if site.recipe == linear}) or ["unused"]
     rules = f", {len(contract.precision.rules)} rule(s)" if contract.precision.rules else ""
+    later = sorted(contract.precision.linear_from_stage.items())
+    rules += "".join(f", then {name} from step {contract.schedule.first_step(stage - 1)}" for stage, name in later)
+    state = {"moments": "fp32", "weights": "fp32", "activations": "wide"}
+    lean = "".join(f", {key} {contract.settings[key]}" for key in state if contract.settings[key] != state[key])
     parameters = parameter_count(contract.model)
     promoted = {k: source for k, source in contract.sources.items() if source.startswith(EVIDENCE) and k != "profile"}
     return (
         f"{contract.body} ({contract.size}, {parameters:,} parameters) on {contract.device.model}\n"
         f"profile {contract.profile}: linears {linear} ({', '.join(backends)}){rules}, "
-        f"attention {contract.precision.attention} ({contract.attention_backend})"
+        f"attention {contract.precision.attention} ({contract.attention_backend}){lean}"
         + "".join(f"\n{key} {contract.settings[key]} is promoted, by {source}" for key, source in promoted.items())
     )
 
@@ -36,7 +40,8 @@ def as_text(contract: Contract) -> str:
         [
             f"{headline(contract)}\nidentity {contract.identity}",
             table(["setting", "value", "from"], rows),
-            site_table(contract.sites),
+            site_table(contract.sites, contract.precision.own),
+            *(f"From stage {n}:\n{site_table(s, contract.precision.own)}" for n, s in contract.later_sites.items()),
             f"Memory, by estimate: at least {estimate_memory(contract).total / 1e9:,.2f} GB.",
             f"Attention: {contract.precision.attention}, {contract.attention_reason or contract.attention_backend}.",
         ]
@@ -54,5 +59,6 @@ def as_json(contract: Contract) -> dict[str, Any]:
         "hardware": asdict(contract.device),
         "content": contract.content.model_dump(),
         "sites": [asdict(site) for site in contract.sites],
+        "later_sites": {stage: [asdict(site) for site in sites] for stage, sites in contract.later_sites.items()},
         "sources": contract.sources,
     }

@@ -8,15 +8,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from narrowcast.attentions import ATTENTIONS
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.request import Request
-from narrowcast.hardware import Device
-from narrowcast.recipes import ATTENTIONS, RECIPES
+from narrowcast.errors import InputError
 
 PACKAGE = Path(__file__).parents[1]
 NUMERICAL_CODE = (
-    "formats.py", "recipes.py", "contract/bodies.toml", "quant/*.py", "backends/**/*.py", "nn/*.py", "models/*.py",
-    "train/state.py", "train/process.py",
+    "formats.py", "casts.py", "recipes.py", "opaque.py", "contract/bodies.toml", "quant/*.py", "backends/**/*.py",
+    "nn/*.py", "optim/*.py", "models/*.py", "train/state.py", "train/loss_scale.py", "train/process.py",
 )  # fmt: skip
 _OF_ONE_RUN = ("out", "stop_after", "checkpoint_every", "tensorboard")
 
@@ -29,12 +29,18 @@ def fingerprint() -> str:
     return digest.hexdigest()[:16]
 
 
-def backend_of(axis: str, name: str, device: Device, requested: str) -> str:
-    if axis == "linear" and name in RECIPES:
-        return "emulated" if requested == "emulated" or device.why_not_recipe(RECIPES[name]) else "native"
-    if axis == "attention" and name in ATTENTIONS and ATTENTIONS[name].capabilities is not None:
-        return "emulated" if requested == "emulated" or device.why_not_attention(ATTENTIONS[name]) else "native"
-    return "native"
+def backend_of(axis: str, name: str, contract: Contract) -> str:
+    device, why_not = contract.device, None
+    if axis == "linear":
+        try:
+            why_not = device.why_not_recipe(contract.precision.recipe(name))
+        except InputError:
+            return "undefined"
+    elif axis == "attention" and name in ATTENTIONS and ATTENTIONS[name].capabilities is not None:
+        why_not = device.why_not_attention(ATTENTIONS[name])
+    else:
+        return "native"
+    return "emulated" if why_not or contract.control.backend == "emulated" else "native"
 
 
 def conditions(contract: Contract, axis: str, names: Sequence[str], engine: Mapping[str, str]) -> dict[str, Any]:
@@ -51,7 +57,7 @@ def conditions(contract: Contract, axis: str, names: Sequence[str], engine: Mapp
         **control.model_dump(mode="json", include={"compile", "recompute", "deterministic"}),
         "device": device.model,
         # Timings of an emulated format must never govern a native one.
-        **{f"backend of {name}": backend_of(axis, name, device, control.backend) for name in names},
+        **{f"backend of {name}": backend_of(axis, name, contract) for name in names},
         "backend of the head": contract.sites[-1].backend if axis != "linear" else None,
         "attention backend": contract.attention_backend if axis != "attention" else None,
         **engine,
@@ -74,7 +80,9 @@ def ablate_command(request: Request, axis: str, names: Sequence[str]) -> str:
             words += [f"--{key}", str(value)]
         elif key != axis and key not in _OF_ONE_RUN:
             entries = {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-            words += [
-                word for k, v in entries.items() for word in ("--set", f"{k}={json.dumps(v, ensure_ascii=False)}")
-            ]
+            words += [word for k, v in entries.items() for word in ("--set", f"{k}={_toml(v)}")]
     return shlex.join([*words, "--axis", axis, "--candidates", ",".join(names)])
+
+
+def _toml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(", ", " = "))

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from narrowcast.sites import Site
 from narrowcast.storage import digest
 
-AXES = ("linear", "attention", "moments")
+AXES = ("linear", "attention", "moments", "weights", "activations")
 
 
 class Window(BaseModel, frozen=True):

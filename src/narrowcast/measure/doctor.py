@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from narrowcast.attentions import ATTENTIONS, AttentionKind
 from narrowcast.backends import selfcheck
 from narrowcast.backends.device import find_device
-from narrowcast.backends.select import attention_backend, linear_backend
+from narrowcast.backends.select import attention_backend, has_fp8_kernels, linear_backend, narrow_adamw, stash_backend
 from narrowcast.errors import InputError, first_line
-from narrowcast.hardware import Device, Target
-from narrowcast.recipes import ATTENTIONS, RECIPES, AttentionKind, Recipe
+from narrowcast.hardware import GENERATIONS, Device, Target, support
+from narrowcast.recipes import RECIPES, Recipe
 from narrowcast.tables import table
 from narrowcast.train.process import engine
 
@@ -46,16 +47,17 @@ class Findings:
         ]
 
     def as_json(self) -> dict[str, Any]:
-        return {"ok": self.ok, "engine": engine(), "paths": self.paths, **asdict(self)}
+        return {"ok": self.ok, "engine": engine(), "paths": self.paths, "support": support(), **asdict(self)}
 
     def as_text(self) -> str:
         parts = [
             f"{self.device.model}; {', '.join(f'{name} {version}' for name, version in engine().items())}",
-            table(["path", "runs", "why not natively"], (list(path.values()) for path in self.paths)),
+            table(["path", *GENERATIONS], ([path, *cells.values()] for path, cells in support().items())),
+            table(["path", "here", "why not natively"], (list(path.values()) for path in self.paths)),
             table(["check", "result", "detail"], ((c.name, "ok" if c.ok else "FAILED", c.detail) for c in self.checks)),
         ]
         if self.kernels:
-            columns = ["name", "shared_bytes", "registers", "spill_bytes", "fp8_matmul"]
+            columns = ["name", "shared_bytes", "registers", "spill_bytes", "fp8_matmul", "block_scaled_matmul"]
             rows = ([*(k[column] for column in columns), "; ".join(k["problems"]) or "ok"] for k in self.kernels)
             parts += [table([*columns, "result"], rows), "These kernels were compiled, not run."]
         return "\n\n".join([*parts, "All checks passed." if self.ok else "Some checks FAILED."])
@@ -84,6 +86,10 @@ def _self_checks(device: Device) -> Iterator[Check]:
     for kind in ATTENTIONS.values():
         if device.why_not_attention(kind) is None:
             checks |= {f"{kind.name} at head_dim {dim}": partial(attention, kind, dim) for dim in kind.head_dims or ()}
+    if has_fp8_kernels(device):
+        checks["narrow activations"] = lambda: selfcheck.check_stash(stash_backend("auto", device), where)
+    if device.is_gpu:
+        checks["narrow AdamW"] = lambda: selfcheck.check_adamw(narrow_adamw(device), where)
     for name, check in checks.items():
         try:
             yield Check(name, True, f"within {check():.2%} of the emulated backend")

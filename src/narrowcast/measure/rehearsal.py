@@ -9,14 +9,18 @@ from dataclasses import dataclass
 import torch
 
 from narrowcast.backends.cuda.launch import Launch, recorded_launches
+from narrowcast.backends.select import narrow_adamw
 from narrowcast.contract.bodies import BODIES
 from narrowcast.contract.settings import Values
 from narrowcast.hardware import Device
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.models.decoder import Decoder
+from narrowcast.optim.adamw import moment_dtype
+from narrowcast.quant.moments import Moment, Step
 
 # Triton specialises on sizes that are multiples of 16, so the others are other code.
 _ODD = {"sequence": 2047, "microbatch": 1}
+_BLOCKED = ("fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4+no_wide_blocks", "nvfp4+no_wide_blocks")
 
 
 @dataclass(frozen=True)
@@ -28,12 +32,26 @@ class Rehearsal:
         contract = synthetic_contract({"size": "base", "layers": 1, "compile": False} | self.settings, device)
         shape = (contract.schedule.microbatch, contract.schedule.sequence + 1)
         with recorded_launches() as launches:
-            Decoder(contract)(torch.empty(shape, dtype=torch.int64, device="meta"))[1].backward()
+            model = Decoder(contract)
+            model(torch.empty(shape, dtype=torch.int64, device="meta"))[1].backward()
+            if (contract.optimizer.weights, contract.optimizer.moments) != ("fp32", "fp32"):
+                weight, scalar = model.embedding.detach(), torch.empty((), device="meta")
+                dtype = moment_dtype(weight, contract.optimizer.moments)
+                first, second = (Moment.zeros(weight, dtype, is_second) for is_second in (False, True))
+                step = Step(0.1, 0.9, 0.9, 0.1, 0.1, [0, 0], scalar, scalar, scalar)
+                narrow_adamw(device)(weight, weight, first, second, step)
         return launches
 
 
 REHEARSALS = [
     *(Rehearsal(body, {"body": body}) for body in BODIES),
     *(Rehearsal(f"{body}_odd", {"body": body} | _ODD) for body in ("edge", "ai", "moe")),
-    *(Rehearsal(f"moe_{name}", {"body": "moe", "linear": name}) for name in ("fp32", "bf16", "fp8", "fp8_unscaled")),
+    *(
+        Rehearsal(f"moe_{name}", {"body": "moe", "linear": name})
+        for name in ("fp32", "bf16", "fp16", "fp8", "fp8_unscaled")
+    ),
+    *(Rehearsal(f"moe_{name.partition('+')[0]}", {"body": "moe", "linear": name}) for name in _BLOCKED),
+    *(Rehearsal(f"{name.partition('+')[0]}_odd", {"body": "swift", "linear": name} | _ODD) for name in _BLOCKED[1::3]),
+    Rehearsal("lean", {"body": "swift", "activations": "fp8", "moments": "fp8", "weights": "bf16"}),
+    Rehearsal("bf16_moments", {"body": "swift", "moments": "bf16"}),
 ]

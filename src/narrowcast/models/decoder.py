@@ -57,17 +57,34 @@ class Decoder(nn.Module):
                 slot.weight.copy_(
                     self.initial(name, slot.weight, contract.schedule.seed) if weights is None else weights[name]
                 )
-        self.precision = Precision([module for module in self.modules() if isinstance(module, SiteGroup)])
+        self._contract, self._sites = contract, contract.sites
+        self.precision = Precision(self.groups(), seed=contract.schedule.seed)
+        self.scales_loss = any(group.binding.recipe.scales_loss for group in self.groups())
         if self.control.compile:
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS)
             for block in self.blocks:
                 block.compile(fullgraph=True, dynamic=False)
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """tokens [batch, sequence + 1] → the mean cross-entropy, and the loss to descend, which adds the balance."""
+    def groups(self) -> list[SiteGroup]:
+        return [module for module in self.modules() if isinstance(module, SiteGroup)]
+
+    def enter(self, step: int) -> None:
+        """Take up the recipes that the schedule has for this step."""
+        contract = self._contract
+        if (due := contract.sites_at(step)) is not self._sites:
+            self._sites, named = due, {site.name: site for site in due}
+            for group in self.groups():
+                sites = [named[site.name] for site in group.binding.sites]
+                group.binding.switch(sites, contract.precision.recipe(sites[0].recipe), group.weight, contract.device)
+            self.precision.gather()
+            self.scales_loss = any(group.binding.recipe.scales_loss for group in self.groups())
+
+    def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
+        """tokens [batch, sequence + 1] → the mean cross-entropy, and the loss to descend: with the balance, scaled."""
         hidden, balances = self._hidden(tokens[:, :-1])
-        loss = head_loss(self.head, hidden.flatten(0, 1), tokens[:, 1:].flatten(), self.control.compile)
-        return loss, loss + self.shape.balance * torch.stack(balances).mean() if balances else loss
+        scaled = head_loss(self.head, hidden.flatten(0, 1), tokens[:, 1:].flatten(), self.control.compile, loss_scale)
+        loss = scaled if loss_scale == 1 else scaled / loss_scale
+        return loss, scaled + loss_scale * self.shape.balance * torch.stack(balances).mean() if balances else scaled
 
     def next_logits(self, tokens: Tensor) -> Tensor:
         """tokens [batch, sequence] → the logits of the token that follows, [batch, vocab]."""
@@ -90,10 +107,11 @@ class Decoder(nn.Module):
         writes_back = name.endswith(("o_proj.weight", "down_proj.weight"))
         std = INIT_STD / (2 * self.shape.layers) ** 0.5 if writes_back else INIT_STD
         generator = torch.Generator(like.device).manual_seed(stream)
-        return torch.randn(like.shape, generator=generator, device=like.device).mul_(std)
+        return torch.randn(like.shape, generator=generator, device=like.device).mul_(std).to(like.dtype)
 
     def _hidden(self, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
-        x, rotary = F.embedding(tokens, self.embedding).to(self.dtype), self.rotary[:, : tokens.shape[1]]
+        table = self.embedding.float() if tokens.is_cpu else self.embedding  # a CPU sums gradients in its dtype
+        x, rotary = F.embedding(tokens, table).to(self.dtype), self.rotary[:, : tokens.shape[1]]
         balances = []
         for block in self.blocks:
             if self.control.recompute and torch.is_grad_enabled():

@@ -15,13 +15,13 @@ from narrowcast.nn.linear import linear
 LOGITS_ON_CPU, LOGITS_ON_GPU = 2**22, 2**26
 
 
-def head_loss(head: SiteGroup, hidden: Tensor, targets: Tensor, compiled: bool) -> Tensor:
-    """The mean cross-entropy in nats. hidden: [tokens, width]; targets: [tokens]."""
+def head_loss(head: SiteGroup, hidden: Tensor, targets: Tensor, compiled: bool, loss_scale: float = 1.0) -> Tensor:
+    """The mean cross-entropy in nats, times `loss_scale`. hidden: [tokens, width]; targets: [tokens]."""
     rows = max(1, (LOGITS_ON_CPU if hidden.is_cpu else LOGITS_ON_GPU) // len(head.weight))
     summed = _compiled_sum() if compiled else _summed_loss
 
     def share(part: Tensor, weight: Tensor, wanted: Tensor) -> Tensor:
-        return summed(linear(part, weight, None, head.binding, head.training), wanted) / len(targets)
+        return summed(linear(part, weight, None, head.binding, head.training), wanted) / (len(targets) / loss_scale)
 
     if torch.is_grad_enabled():
         return _GradientsInForward.apply(hidden, head.weight, targets, share, rows)

@@ -1,12 +1,10 @@
 """SwiGLU, dense or as a dropless mixture of experts."""
 
-import math
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from narrowcast.models.projections import Blueprint, Projections, SiteGroup
+from narrowcast.nn.activations import swiglu
 
 
 class SwiGlu(nn.Module):
@@ -14,10 +12,11 @@ class SwiGlu(nn.Module):
         super().__init__()
         self.gate_up = Projections(blueprint, name, "gate_proj", "up_proj")
         self.down = Projections(blueprint, name, "down_proj")
+        self.stash = blueprint.stash()
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         gate, up = self.gate_up(x, ends)
-        return self.down(F.silu(gate) * up, ends)[0]
+        return self.down(swiglu(gate, up, self.stash), ends)[0]
 
 
 class Mixture(nn.Module):
@@ -28,8 +27,7 @@ class Mixture(nn.Module):
         self.top_k = blueprint.shape.top_k
         self.router = Projections(blueprint, name, "gate")
         self.experts = SwiGlu(blueprint, f"{name}.experts")
-        groups = [module for module in self.experts.modules() if isinstance(module, SiteGroup)]
-        self.alignment = math.lcm(*(group.binding.backend.row_alignment for group in groups))
+        self._bindings = [module.binding for module in self.experts.modules() if isinstance(module, SiteGroup)]
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the balance loss: 1 when the load is even, and larger when it is not."""
@@ -37,7 +35,8 @@ class Mixture(nn.Module):
         probabilities = self.router(tokens.float())[0].softmax(-1)
         weights, choices = probabilities.topk(self.top_k)
         experts = probabilities.shape[-1]
-        slots, counts, ends, rows = seat(choices.flatten(), experts, self.alignment)
+        alignment = max([binding.row_alignment for binding in self._bindings])  # all are powers of two
+        slots, counts, ends, rows = seat(choices.flatten(), experts, alignment)
 
         copies = tokens[:, None].expand(-1, self.top_k, -1).flatten(0, 1)
         seated = tokens.new_zeros(rows, tokens.shape[-1]).index_copy(0, slots, copies)

@@ -8,8 +8,11 @@ from torch import Tensor, nn
 
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.layout import matmul_weights
+from narrowcast.nn.activations import Stash
 from narrowcast.nn.binding import Binding
 from narrowcast.nn.linear import linear
+from narrowcast.quant.rounding import DTYPES
+from narrowcast.recipes import recipe_named
 from narrowcast.sites import Site
 
 
@@ -37,9 +40,20 @@ class Blueprint:
         self.device = torch.device(contract.device.name)
         self.sites = {site.name: site for site in contract.sites}
         self.shapes = {weight.name: weight.shape for weight in matmul_weights(contract.model)}
+        self.routers = {weight.name for weight in matmul_weights(contract.model) if weight.role == "router"}
+        self.own_recipes = contract.precision.own
+        stages = zip(contract.sites, *contract.later_sites.values(), strict=True)
+        self.courses = {sites[0].name: tuple(site.recipe for site in sites) for sites in stages}
+        """Each site's recipes over the schedule."""
 
-    def parameter(self, *shape: int) -> nn.Parameter:
-        return nn.Parameter(torch.empty(shape, dtype=torch.float32, device=self.device))
+    def parameter(self, *shape: int, wide: bool = False) -> nn.Parameter:
+        """`wide` keeps it in FP32 when the other weights are BF16."""
+        dtype = torch.float32 if wide else DTYPES[self.contract.optimizer.weights]
+        return nn.Parameter(torch.empty(shape, dtype=dtype, device=self.device))
+
+    def stash(self) -> Stash | None:
+        narrow = self.contract.precision.activations != "wide"
+        return Stash(self.contract.control.backend, self.contract.device) if narrow else None
 
 
 class SiteGroup(nn.Module):
@@ -49,9 +63,10 @@ class SiteGroup(nn.Module):
         super().__init__()
         *stack, _, inputs = blueprint.shapes[sites[0].name]
         self.widths = [blueprint.shapes[site.name][-2] for site in sites]
-        self.weight = blueprint.parameter(*stack, sum(self.widths), inputs) if weight is None else weight
-        contract = blueprint.contract
-        self.binding = Binding(sites, self.weight, contract.device, contract.precision.cache_weights)
+        wide = sites[0].name in blueprint.routers
+        self.weight = blueprint.parameter(*stack, sum(self.widths), inputs, wide=wide) if weight is None else weight
+        contract, recipe = blueprint.contract, recipe_named(sites[0].recipe, blueprint.own_recipes)
+        self.binding = Binding(sites, recipe, self.weight, contract.device, contract.precision.cache_weights)
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         return linear(x, self.weight, None, self.binding, self.training, ends)
@@ -70,8 +85,8 @@ class Projections(nn.Module):
     def __init__(self, blueprint: Blueprint, prefix: str, *names: str) -> None:
         super().__init__()
         sites = [blueprint.sites[f"{prefix}.{name}"] for name in names]
-        recipes = dict.fromkeys(site.recipe for site in sites)
-        grouped = [[site for site in sites if site.recipe == recipe] for recipe in recipes]
+        courses = dict.fromkeys(blueprint.courses[site.name] for site in sites)
+        grouped = [[site for site in sites if blueprint.courses[site.name] == course] for course in courses]
         self.groups = nn.ModuleList(SiteGroup(blueprint, group) for group in grouped)
         self._order = [[site for group in grouped for site in group].index(site) for site in sites]
 

@@ -2,11 +2,11 @@
 
 from torch import Tensor, nn
 
+from narrowcast.attentions import attention_named
 from narrowcast.backends.fused_attention import fused_attention
 from narrowcast.backends.select import attention_backend
 from narrowcast.hardware import Device
 from narrowcast.nn.tally import Tally
-from narrowcast.recipes import attention_named
 
 
 class CausalAttention(nn.Module):

@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from narrowcast.backends.interface import BothWays, both_ways
 from narrowcast.backends.select import linear_backend
-from narrowcast.formats import FORMATS
+from narrowcast.casts import Cast
 from narrowcast.hardware import Device
 from narrowcast.nn.scales import Scaler
+from narrowcast.nn.streams import Stream
 from narrowcast.nn.tally import Tally
 from narrowcast.quant.quantized import Quantized
-from narrowcast.quant.rounding import DTYPE_NAMES
-from narrowcast.recipes import Cast, recipe_named
+from narrowcast.quant.rounding import DTYPE_NAMES, DTYPES
+from narrowcast.recipes import MATMULS, Recipe
 from narrowcast.sites import Site
 
-BothWays = tuple[Quantized | None, Quantized | None]
 Watcher = Callable[[str, Tensor, Quantized | None], None]
 """Is shown the input, the weight and the grad, each with its cast, and the output."""
 
@@ -26,38 +27,48 @@ def matmul_label(backend: str, a: Cast, b: Cast) -> str:
 
 
 class Binding:
-    def __init__(self, sites: Sequence[Site], weight: Tensor, device: Device, cache_weight: bool) -> None:
-        self.recipe = recipe_named(sites[0].recipe)
-        self.tallies = {matmul: Tally() for matmul in self.recipe.matmuls}
-        self.scalers = {
-            name: Scaler(operand.rows.element, weight.shape[:-2].numel() if name == "weight" else 1, weight.device)
-            for name, operand in self.recipe.operands.items()
-            if operand.rows.scaling == "delayed"
-        }
+    def __init__(
+        self, sites: Sequence[Site], recipe: Recipe, weight: Tensor, device: Device, cache_weight: bool
+    ) -> None:
+        self.tallies = {matmul: Tally() for matmul in MATMULS}
+        self.scalers: dict[str, Scaler] = {}
         self.cache_weight = cache_weight
         self.watcher: Watcher | None = None
         self._cached: BothWays | None = None
         self._cached_from = (0, 0)
+        self.switch(sites, recipe, weight, device)
+
+    def switch(self, sites: Sequence[Site], recipe: Recipe, weight: Tensor, device: Device) -> None:
+        """Take up a recipe, between two steps. `Precision.gather` must follow. A history that still applies is kept."""
+        self.recipe, earlier = recipe, self.scalers
+        self.scalers, self.streams = {}, {}
+        for name, operand in recipe.operands.items():
+            for cast in (operand.rows, operand.columns):
+                if cast.scale == "delayed":
+                    matrices = weight.shape[:-2].numel() if name == "weight" else 1
+                    kept = name in earlier and earlier[name].element == cast.element
+                    self.scalers[name] = earlier[name] if kept else Scaler(cast.element, matrices, weight.device)
+                if cast.stochastic:
+                    self.streams[name] = Stream(weight.device)
         self.place(sites, weight, device)
 
     def place(self, sites: Sequence[Site], weight: Tensor, device: Device) -> None:
         """Take up the sites' backend, and follow `weight` to its device."""
         self.backend = linear_backend(sites[0].backend, self.recipe, device, experts=weight.ndim == 3)
         self.sites, self.device = tuple(sites), weight.device
-        for scaler in self.scalers.values():
-            scaler.move(weight.device)
+        self.row_alignment = max(self.backend.row_alignment, self.recipe.token_alignment)
+        for state in (self.scalers, self.streams):
+            for operand in state.values():
+                operand.move(weight.device)
         self.forget_weight()
 
     def quantize(self, name: str, x: Tensor, rows: bool, columns: bool, learning: bool) -> BothWays:
-        """The operand `name` in the orientations asked for: in one pass, where their casts agree."""
-        operand = self.recipe.operands[name]
+        """The operand `name` in the orientations asked for."""
         delayed = self.scalers[name].view(learning) if name in self.scalers else None
-        if rows and columns and operand.rows != operand.columns:
-            by_rows, _ = self.backend.quantize(x, operand.rows, delayed, True, False)
-            _, by_columns = self.backend.quantize(x, operand.columns, delayed, False, True)
-        else:
-            cast = operand.rows if rows else operand.columns
-            by_rows, by_columns = self.backend.quantize(x, cast, delayed, rows, columns)
+        key = self.streams[name].key if name in self.streams else None
+        by_rows, by_columns = both_ways(self.backend, x, self.recipe.operands[name], delayed, rows, columns, key)
+        if key is not None and name == "grad" and learning:
+            self.streams[name].advance()
         if self.watcher is not None:
             self.watcher(name, x, by_rows)
         return by_rows, by_columns
@@ -80,12 +91,13 @@ class Binding:
         with torch.inference_mode(False), torch.no_grad():
             if "weight" in self.scalers:
                 self.scalers["weight"].pending.zero_()
-            self._cached = self.quantize("weight", weight.detach(), True, True, learning=True)
+            rows, columns = self.quantize("weight", weight.detach(), True, True, learning=True)
+            self._cached = rows and rows.packed(), columns and columns.packed()
         self._cached_from = _revision(weight)
 
     @property
     def cached(self) -> list[Tensor]:
-        return [q.data for q in self._cached or () if q is not None]
+        return [x for q in self._cached or () if q is not None for x in q.tensors if x is not None]
 
     def forget_weight(self) -> None:
         self._cached, self._cached_from = None, (0, -1)
@@ -114,7 +126,8 @@ class Binding:
 
 def _as_stored(q: Quantized) -> Cast:
     """Its cast, with the format that its bytes are really in."""
-    return Cast(FORMATS[DTYPE_NAMES[q.data.dtype]], q.cast.scaling)
+    as_promised = q.cast.blocked or q.data.dtype == DTYPES[q.cast.element.name]
+    return q.cast if as_promised else q.cast.changed(element=DTYPE_NAMES[q.data.dtype])
 
 
 def _revision(weight: Tensor) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -16,10 +17,10 @@ from narrowcast.hardware import BACKENDS
 from narrowcast.nn.binding import Binding
 from narrowcast.nn.linear import linear
 from narrowcast.nn.precision import Precision
-from narrowcast.nn.survey import Found, survey
+from narrowcast.nn.survey import Found, block_lists, place_among, survey
 from narrowcast.quant.rounding import DTYPE_NAMES
-from narrowcast.recipes import recipe_named
-from narrowcast.sites import Choice, Site, first_match, idle_rules
+from narrowcast.recipes import Recipe, recipe_named
+from narrowcast.sites import Choice, Site, check_some_remain, first_match, idle_rules
 
 PASSES_WITHOUT_COMMIT = 256
 """More backward passes than this in one step suggest that nobody is calling `commit`."""
@@ -27,12 +28,13 @@ PASSES_WITHOUT_COMMIT = 256
 
 def convert(
     model: nn.Module,
-    recipe: str,
+    recipe: str | Recipe,
     *,
     optimizer: Optimizer | None = None,
-    rules: Mapping[str, str] | None = None,
+    rules: Mapping[str, str | Recipe] | None = None,
     backend: str = "auto",
     cache_weights: bool = False,
+    seed: int | None = None,
 ) -> Precision:
     """Run `model`'s linear layers under `recipe`. Its parameters, hooks and `state_dict()` keys stay as they were.
 
@@ -41,29 +43,38 @@ def convert(
         rules: Globs over site names, each with a recipe. The first that matches wins, over every default.
         backend: `native`, `emulated`, or `auto` for native where the device has the format.
         cache_weights: Cast each weight once a step instead of once a microbatch, for 2 bytes a weight.
+        seed: For stochastic rounding. Default: the seed that torch was given.
     """
     rules = {} if rules is None else rules
-    _check_arguments(model, recipe, optimizer, rules, backend)
-    found = list(survey(model))
+    _check_arguments(model, optimizer, rules, backend, seed)
+    default, ruled = recipe_named(recipe), {pattern: recipe_named(name) for pattern, name in rules.items()}
+    if len({r.name for r in (default, *ruled.values())}) < len({default, *ruled.values()}):
+        raise InputError("Two different recipes have the same name. Give each its own.")
+    found, blocks = list(survey(model)), block_lists(model)
 
     # Everything that can be refused comes first, so a refusal leaves the model as it was.
     plans: dict[str, tuple[Choice, Binding]] = {}
     for item in found:
-        choice = first_match(item.name, rules) or (None if item.reason else Choice(recipe))
-        if item.layer is not None and choice is not None:
+        usual = None if item.reason else Choice.by_default(default, *place_among(blocks, item.name))
+        if item.layer is not None and (choice := first_match(item.name, ruled) or usual):
             device = devices.describe(item.weight.device)
             site = choice.on(device, backend, item.name, item.weight.numel())
-            plans[item.name] = choice, Binding([site], item.weight, device, cache_weights)
+            plans[item.name] = choice, Binding([site], choice.recipe, item.weight, device, cache_weights)
     if not plans:
         example = f" {found[0].name}: {found[0].reason}." if found else ""
         raise InputError(f"{type(model).__name__} has no nn.Linear that can be converted.{example}")
+    check_some_remain(default, [choice for choice, _ in plans.values()])
 
     notes = idle_rules([item.name for item in found], rules)
     for note in notes:
         warnings.warn(note, stacklevel=2)
     members = [_adopt(i.layer, *plans[i.name], backend) if i.layer and i.name in plans else _left(i) for i in found]
     layers = [member for member in members if isinstance(member, NarrowLinear)]
-    precision = Precision(members, notes)
+    if (default.wide_first or default.wide_last) and not blocks:
+        notes.append(f"The model has no list of transformer blocks, so {default.name} keeps none of them in BF16.")
+    if any(choice.recipe.scales_loss for choice, _ in plans.values()):
+        notes.append("FP16 gradients need dynamic loss scaling: step through a torch.amp.GradScaler.")
+    precision = Precision(members, notes, (torch.initial_seed() if seed is None else seed) % 2**63)
     _close_fast_paths(model)
     if optimizer is not None:
         optimizer.register_step_post_hook(lambda *_: precision.commit())
@@ -104,7 +115,7 @@ class NarrowLinear(nn.Linear):
         self.binding.place([site], self.weight, device)
 
 
-def _check_arguments(model: object, recipe: str, optimizer: object, rules: object, backend: str) -> None:
+def _check_arguments(model: object, optimizer: object, rules: object, backend: str, seed: object) -> None:
     if not isinstance(model, nn.Module):
         raise InputError(f"convert takes a torch.nn.Module, not {type(model).__name__}.")
     if optimizer is not None and not isinstance(optimizer, Optimizer):
@@ -113,8 +124,8 @@ def _check_arguments(model: object, recipe: str, optimizer: object, rules: objec
         raise InputError("rules should map globs to recipes, as in {'*.down_proj': 'bf16'}.")
     if any(isinstance(module, NarrowLinear) for module in model.modules()):
         raise InputError("This model is converted already. Use rules to give its layers different recipes in one call.")
-    for name in (recipe, *rules.values()):
-        recipe_named(name)
+    if seed is not None and not isinstance(seed, int):
+        raise InputError(f"seed should be an integer, not {seed!r}.")
     one_of("backend", backend, BACKENDS)
 
 

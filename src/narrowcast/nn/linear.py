@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.backends.opaque import function_output
 from narrowcast.errors import InputError
 from narrowcast.nn.binding import Binding
+from narrowcast.opaque import function_output
 from narrowcast.quant.quantized import Quantized
 
 
@@ -55,21 +55,21 @@ class _Linear(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise InputError("A converted layer has no second derivative: use a backward pass without create_graph.")
         binding, (x_dtype, w_dtype) = ctx.binding, ctx.dtypes
-        x_data, x_scale, w_data, w_scale, ends = ctx.saved_tensors
+        x_data, x_scale, x_outer, w_data, w_scale, w_outer, ends = ctx.saved_tensors
         dx = dw = None
         if w_data is not None or x_data is not None:
             g_rows, g_columns = binding.quantize("grad", grad, w_data is not None, x_data is not None, ctx.learning)
         if w_data is not None and x_data is not None:
             g_rows, g_columns = binding.backend.share(g_rows, g_columns)
         if w_data is not None:
-            w_columns = Quantized(w_data, w_scale, binding.recipe.weight.columns, ctx.w_shape)
+            w_columns = Quantized(w_data, w_scale, binding.recipe.weight.columns, ctx.w_shape, None, w_outer)
             dx = binding.multiply("input_grad", g_rows, w_columns, x_dtype, ends)
         if x_data is not None:
-            x_columns = Quantized(x_data, x_scale, binding.recipe.input.columns, ctx.x_shape)
+            x_columns = Quantized(x_data, x_scale, binding.recipe.input.columns, ctx.x_shape, None, x_outer)
             dw = binding.multiply("weight_grad", g_columns, x_columns, w_dtype, ends)
         dbias = None if ctx.bias_dtype is None else grad.sum(0, dtype=ctx.bias_dtype)
         return dx, dw, dbias, None, None, None, None, None
 
 
-def _tensors(q: Quantized | None) -> tuple[Tensor | None, Tensor | None]:
-    return (None, None) if q is None else (q.data, q.scale)
+def _tensors(q: Quantized | None) -> tuple[Tensor | None, ...]:
+    return (None, None, None) if q is None else q.packed().tensors

@@ -3,11 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from narrowcast.errors import InputError
 from narrowcast.nn.binding import Binding
 from narrowcast.nn.scales import Histories
+from narrowcast.nn.streams import Streams
 from narrowcast.sites import Site, site_table
+
+_RANDOM = "random"
 
 
 class Bound(Protocol):
@@ -22,18 +27,20 @@ class Bound(Protocol):
 class Precision:
     """Returned by `convert`. It lists the sites, reports what ran and holds the scale histories."""
 
-    def __init__(self, members: Sequence[Bound | Site], notes: Sequence[str] = ()) -> None:
+    def __init__(self, members: Sequence[Bound | Site], notes: Sequence[str] = (), seed: int = 0) -> None:
         self._members, self._notes = tuple(members), tuple(notes)
         self._layers = [member for member in members if not isinstance(member, Site)]
-        self._histories = Histories(
-            {
-                f"{layer.binding.sites[0].name}.{operand}": scaler
-                for layer in self._layers
-                for operand, scaler in layer.binding.scalers.items()
-            }
-        )
+        self._histories, self._streams = Histories({}), Streams({}, seed)
         self.commits = 0
-        self.refresh()
+        self.gather()
+
+    def gather(self) -> None:
+        """Take charge of the layers' histories and random streams, as after a change of recipe."""
+        bindings = {layer.binding.sites[0].name: layer.binding for layer in self._layers}
+        scalers = {f"{site}.{name}": x for site, b in bindings.items() for name, x in b.scalers.items()}
+        streams = {f"{site}.{name}": x for site, b in bindings.items() for name, x in b.streams.items()}
+        self._histories, self._streams = Histories(scalers, self._histories), Streams(streams, self._streams.seed)
+        self._begin_step()
 
     @property
     def sites(self) -> list[Site]:
@@ -54,14 +61,15 @@ class Precision:
             name: " / ".join(", ".join(f"{n} {label}" for label, n in seen.items()) or "0" for seen in matmuls.values())
             for name, matmuls in self.calls().items()
         }
-        sites = self.sites
-        return "\n".join([site_table(sites, {s.name: ran.get(s.name, "not counted") for s in sites}), *self._notes])
+        sites, recipes = self.sites, {layer.binding.recipe.name: layer.binding.recipe for layer in self._layers}
+        table = site_table(sites, recipes, {site.name: ran.get(site.name, "not counted") for site in sites})
+        return "\n".join([table, *self._notes])
 
     def commit(self, accept: Tensor | None = None) -> None:
         """End an optimizer step. If `accept`, a bool tensor, is false, the step's amaxes are thrown away."""
         self._histories.commit(accept)
         self.commits += 1
-        self.refresh()
+        self._begin_step()
 
     def refresh(self) -> None:
         """Cast cached weights again. Needed only after a change that narrowcast cannot see, such as through `.data`."""
@@ -69,9 +77,22 @@ class Precision:
             layer.binding.recast_weight(layer.weight)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The scale histories, as of the last commit."""
-        return self._histories.state_dict()
+        """The scale histories, and the seed and step of stochastic rounding, as of the last commit."""
+        random = {_RANDOM: torch.tensor([self._streams.seed, self.commits], device="cpu")} if self._streams else {}
+        return self._histories.state_dict() | random
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self._histories.load_state_dict(state)
+        random = state.get(_RANDOM)
+        if bool(self._streams) != (isinstance(random, Tensor) and random.shape == (2,)):
+            raise InputError(
+                "This state is for other recipes: only one of it and the model rounds stochastically. "
+                "Convert with the recipe and rules that it was saved under."
+            )
+        self._histories.load_state_dict({name: rows for name, rows in state.items() if name != _RANDOM})
+        if random is not None:
+            self._streams.seed, self.commits = random.tolist()
+        self.gather()
+
+    def _begin_step(self) -> None:
+        self._streams.begin(self.commits)
         self.refresh()

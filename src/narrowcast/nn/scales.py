@@ -39,12 +39,15 @@ class Scaler:
 class Histories:
     """Every scaler's recent amaxes, newest first, as rows of one table: a commit costs the same at any depth."""
 
-    def __init__(self, scalers: Mapping[str, Scaler]) -> None:
+    def __init__(self, scalers: Mapping[str, Scaler], earlier: "Histories | None" = None) -> None:
         self._scalers = dict(scalers)
         self._sizes = [len(scaler.frozen) for scaler in scalers.values()]
         largest = [scaler.element.max for scaler in scalers.values() for _ in range(len(scaler.frozen))]
         self._largest = torch.tensor(largest, dtype=torch.float32, device="cpu")
         self._table = self._largest.new_zeros(len(largest), HISTORY_LENGTH)
+        if earlier is not None:
+            kept = {n: rows for n, rows in earlier.state_dict().items() if earlier._scalers[n] is scalers.get(n)}
+            self.load_state_dict(self.state_dict() | kept)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copied together with its model, it gives the copy's scalers their scales back."""

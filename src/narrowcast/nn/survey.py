@@ -42,6 +42,26 @@ def survey(model: nn.Module) -> Iterator[Found]:
             yield Found(name, module.weight, module)
 
 
+def block_lists(model: nn.Module) -> dict[str, int]:
+    """The length of each outermost list of transformer blocks, by the prefix of the names in it."""
+    lists: dict[str, int] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList | nn.Sequential) and not name.startswith(tuple(lists)):
+            # A Sequential is often just an MLP, with activations between bare layers.
+            inner = (list(child.modules())[isinstance(module, nn.Sequential) :] for child in module)
+            if len(module) and all(any(isinstance(m, nn.Linear) for m in modules) for modules in inner):
+                lists[f"{name}.".lstrip(".")] = len(module)
+    return lists
+
+
+def place_among(lists: dict[str, int], site: str) -> tuple[int | None, int]:
+    """Which block a site is in, if any, and of how many."""
+    for prefix, length in lists.items():
+        if site.startswith(prefix) and (number := site.removeprefix(prefix).partition(".")[0]).isdecimal():
+            return int(number), length
+    return None, 0
+
+
 def _obstacle(layer: nn.Linear, parent: nn.Module) -> str | None:
     if type(layer).forward is not nn.Linear.forward or "forward" in vars(layer):
         return f"{type(layer).__name__} has a forward of its own"

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from narrowcast.backends.opaque import opaque
+from narrowcast.opaque import opaque
 
-_CAPACITY = 512
+_CAPACITY = 4096
 _POSITIONS: dict[str, int] = {}
 """Each label's place in a tally. It only ever grows, and holds no counts itself."""
 
@@ -25,5 +25,5 @@ class Tally:
         _count(self._counts, label)
 
     def read(self) -> dict[str, int]:
-        counts = self._counts.tolist()
+        counts = self._counts[: len(_POSITIONS)].tolist()
         return {label: counts[position] for label, position in _POSITIONS.items() if counts[position]}

@@ -1,45 +1,133 @@
-"""A tensor as elements and a scale."""
+"""A tensor as elements and scales."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from narrowcast.casts import HADAMARD_POINTS, Cast
 from narrowcast.formats import FORMATS
+from narrowcast.opaque import opaque
+from narrowcast.quant.blocks import encode_blocks, in_blocks
+from narrowcast.quant.hadamard import rotated
+from narrowcast.quant.packing import pack, unpack
 from narrowcast.quant.rounding import DTYPES, floating
 from narrowcast.quant.scaling import amax_of, scale_for
-from narrowcast.recipes import Cast, recipe_named
+from narrowcast.recipes import Recipe, recipe_named
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
-    """value = element × scale. The scale is this object's own, so nothing that happens later changes its value."""
+    """value = element × scale. The scales are this object's own, so nothing that happens later changes its value."""
 
     data: Tensor
-    """The elements. A backend may pad its last two axes with zeros."""
+    """The elements, perhaps padded with zeros. FP6 and FP4 are packed into uint8 along the last axis."""
     scale: Tensor | None
-    """FP32, one for each matrix; None for formats of 16 bits and more."""
+    """One for each matrix, or [..., blocks down, blocks across]; None for formats of 16 bits and more.
+
+    For Blackwell's matmuls, each 128 × 4 of them are a tile instead: [..., tiles down, tiles across, 32, 4, 4].
+    """
     cast: Cast
     shape: tuple[int, ...]
     widened: Tensor | None = None
     """The same elements in a dtype that the device multiplies, if a backend has them at hand."""
+    tensor_scale: Tensor | None = None
+    """The second level of scale, in FP32, one for each matrix."""
 
     @property
     def elements(self) -> Tensor:
-        """`data` without its padding."""
-        if tuple(self.data.shape) == self.shape:
-            return self.data
-        return self.data[..., : self.shape[-2], : self.shape[-1]]
+        """`data` without its padding, and unpacked."""
+        return self._trimmed(self._unpacked(torch.float32) if self.data.dtype == torch.uint8 else self.data)
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        return self.data, self.scale, self.tensor_scale
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scale is None else self.scale.nbytes)
+        return sum(tensor.nbytes for tensor in self.tensors if tensor is not None)
+
+    @property
+    def outer_scale(self) -> Tensor | None:
+        """The scale that a whole matrix shares, which can be applied after a matmul."""
+        return self.tensor_scale if self.cast.blocked else self.scale
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        values = self.elements.to(torch.float32, copy=True)
-        return (values if self.scale is None else values.mul_(self.scale)).to(dtype)
+        if self.cast.blocked:
+            values = self._scaled(torch.float32)
+            values = self._trimmed(rotated(values, inverse=True) if self.cast.hadamard else values)
+        else:
+            values = self.elements.to(torch.float32, copy=True)
+        return (values if self.outer_scale is None else values.mul_(self.outer_scale)).to(dtype)
+
+    def multiplicand(self, dtype: torch.dtype) -> Tensor:
+        """What a matmul without block scales takes: the values, short of `outer_scale` and still rotated."""
+        if self.cast.blocked:
+            points = HADAMARD_POINTS if self.cast.hadamard else 1
+            return self._scaled(dtype)[..., : self.shape[-2], : (self.shape[-1] + points - 1) // points * points]
+        elements = self.elements if self.widened is None else self.widened
+        return elements if elements.dtype == dtype else widen(elements, self.cast.element.name, dtype)
+
+    def packed(self) -> "Quantized":
+        """In its fewest bytes. The emulation leaves elements in FP32 until it knows that they will be kept."""
+        if self.cast.blocked and self.data.dtype == torch.float32:
+            return replace(self, data=pack(self.data, self.cast.element.name))
+        return self
+
+    def transposed(self) -> "Quantized":
+        """Of elements that are not packed."""
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        scale = self.scale.mT if self.cast.blocked and self.scale is not None else self.scale
+        return replace(self, data=self.data.mT, scale=scale, shape=shape)
+
+    def _unpacked(self, dtype: torch.dtype) -> Tensor:
+        return self.data.to(dtype) if self.data.element_size() > 1 else unpack(self.data, self.cast.element.name, dtype)
+
+    def _scaled(self, dtype: torch.dtype) -> Tensor:
+        assert self.scale is not None
+        elements = self._unpacked(torch.float32)
+        scale = self.scale if self.scale.dtype == torch.float32 else _widen_scales(self.scale)
+        if scale.ndim == self.data.ndim + 3:
+            scale = scale.transpose(-4, -2).flatten(-2).flatten(-4, -2)
+            scale = scale[..., : elements.shape[-2], : elements.shape[-1] // self.cast.block[1]]
+        values = in_blocks(elements, scale.shape) * scale[..., :, None, :, None]
+        return values.flatten(-2).flatten(-3, -2).to(dtype)
+
+    def _trimmed(self, padded: Tensor) -> Tensor:
+        if tuple(padded.shape) == self.shape:
+            return padded
+        rows, columns = math.prod(self.shape[padded.ndim - 2 : -1]), self.shape[-1] if self.shape else 1
+        return padded[..., :rows, :columns].reshape(self.shape)
 
 
+def widen(elements: Tensor, element: str, dtype: torch.dtype) -> Tensor:
+    """Opaque to the compiler, which cannot emit FP8 for an older GPU and drops roundings that it thinks redundant."""
+    return (
+        unpack(elements, element, dtype)
+        if elements.is_cpu and elements.element_size() == 1
+        else _convert(elements, dtype)
+    )
+
+
+@opaque("widen")
+def _convert(elements: Tensor, dtype: torch.dtype) -> Tensor:
+    return elements.to(dtype)
+
+
+@opaque("widen_scales")
+def _widen_scales(scale: Tensor) -> Tensor:
+    return scale.float()
+
+
+def in_blocks_along(x: Tensor, cast: Cast, axis: int, key: Tensor | None) -> Quantized:
+    """`x` under a blocked cast, with `axis` (-1 or -2) turned last."""
+    elements, scale, outer = encode_blocks(x, cast.spec, axis, key)
+    q = Quantized(elements, scale, cast, tuple(x.shape), tensor_scale=outer if cast.scale == "e4m3_two_level" else None)
+    return q if axis == -1 else q.transposed()
+
+
+@opaque("encode", mutates=("pending",))
 def encode(
     x: Tensor, element: str, scaled: bool, frozen: Tensor | None, pending: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -59,11 +147,19 @@ def encode(
     return elements.to(DTYPES[element], memory_format=torch.contiguous_format), scale
 
 
-def quantize(x: Tensor, recipe: str) -> Quantized:
-    """`x` under a recipe's forward activation cast. With no history here, a delayed scale comes from `x` itself."""
-    cast = recipe_named(recipe).input.rows
+def quantize(x: Tensor, recipe: str | Recipe | Cast) -> Quantized:
+    """`x` under a cast, or under a recipe's forward activation cast, with blocks along the last axis.
+
+    With no history here, a delayed scale comes from `x` itself. Stochastic rounding draws a key from torch's generator.
+    """
+    cast = recipe if isinstance(recipe, Cast) else recipe_named(recipe).input.rows
     x = floating(x, "quantize")
+    shape = tuple(x.shape)
     if not cast.element.narrow:
-        return Quantized(x.to(DTYPES[cast.element.name], copy=True), None, cast, tuple(x.shape))
-    elements, scale = encode(x.float().reshape(1, x.numel()), cast.element.name, cast.scaling != "none", None, None)
-    return Quantized(elements.view(x.shape), scale.view(()), cast, tuple(x.shape))
+        return Quantized(x.to(DTYPES[cast.element.name], copy=True), None, cast, shape)
+    if cast.blocked:
+        key = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device) if cast.stochastic else None
+        q = in_blocks_along(x.reshape(math.prod(shape[:-1]), shape[-1] if shape else 1), cast, -1, key).packed()
+        return replace(q, shape=shape, tensor_scale=None if q.tensor_scale is None else q.tensor_scale.view(()))
+    elements, scale = encode(x.float().reshape(1, x.numel()), cast.element.name, cast.scale != "none", None, None)
+    return Quantized(elements.view(shape), scale.view(()), cast, shape)

@@ -1,4 +1,4 @@
-"""Rounding onto a format's grid: to nearest, ties to even."""
+"""Rounding onto a format's grid: to nearest with ties to even, or stochastically."""
 
 import torch
 from torch import Tensor
@@ -19,15 +19,24 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _LAYOUTS = {torch.float32: (torch.int32, 0xFF << 23, 23), torch.float64: (torch.int64, 0x7FF << 52, 52)}
 
 
-def round_to_grid(x: Tensor, element: Format) -> Tensor:
-    """Round finite FP32 or FP64 values, no larger than the format's largest, onto its grid.
+def round_to_grid(x: Tensor, element: Format, noise: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """Round finite FP32 or FP64 values, no larger than the format's largest, onto its grid. `out` may be `x`.
 
-    Adding a constant so large that its last place is the grid's spacing makes the adder do the rounding.
+    Adding a constant so large that its last place is the grid's spacing makes the adder do the rounding. With
+    `noise`, uniform int16, each value first moves by under half a spacing either way, which makes the result unbiased.
     """
     integers, exponent_field, mantissa_bits = _LAYOUTS[x.dtype]
     binade = (x.view(integers) & exponent_field).view(x.dtype).clamp_min_(element.min_normal)
+    if noise is not None:
+        x = torch.addcmul(x, noise.float().add_(0.5), binade, value=2.0 ** (-16 - element.mantissa_bits), out=out)
     shift = 1.5 * 2.0 ** (mantissa_bits - element.mantissa_bits)
-    return x.add(binade, alpha=shift).sub_(binade, alpha=shift)
+    return torch.add(x, binade, alpha=shift, out=out).sub_(binade, alpha=shift)
+
+
+def round_to_bf16(x: Tensor, noise: Tensor) -> Tensor:
+    """Stochastically, from FP32: the noise carries into the upper half as often as the lower half is large."""
+    bits = noise.int().add_(2**15).add_(x.view(torch.int32)).bitwise_right_shift_(16)
+    return torch.where(x.isnan(), torch.nan, bits.short().view(torch.bfloat16))
 
 
 def cast(x: Tensor, format: str) -> Tensor:

@@ -44,13 +44,22 @@ def persisted(run: RunFolder, checkpoint: Checkpoint | None) -> Column:
     except NarrowcastError:
         column["tokenizer"] = f"an unreadable {run.tokenizer_file}"
     if checkpoint is not None:
-        try:
-            with safe_open(checkpoint.part("exp_avg_sq"), "numpy") as file:
-                stored = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (it is no mapping)
-        except (OSError, SafetensorError):
-            stored = {"unreadable"}
-        column["optimizer"]["moments"] = " and ".join(sorted(stored)).replace("F32", "fp32").lower()
+        stored = _dtypes(checkpoint, "exp_avg_sq")
+        # Beside FP8 moments, their scales and the moments of small tensors are FP32. So are gains beside BF16 weights.
+        column["optimizer"]["moments"] = " and ".join(sorted(stored - {"fp32"} if "fp8" in stored else stored))
+        column["optimizer"].pop("weights", None)
+        if narrow := _dtypes(checkpoint, "model") - {"fp32"}:
+            column["optimizer"]["weights"] = " and ".join(sorted(narrow))
     return column
+
+
+def _dtypes(checkpoint: Checkpoint, part: str) -> set[str]:
+    try:
+        with safe_open(checkpoint.part(part), "numpy") as file:
+            stored = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (it is no mapping)
+    except (OSError, SafetensorError):
+        return {"unreadable"}
+    return {{"F32": "fp32", "F8_E4M3": "fp8"}.get(name, name.lower()) for name in stored}
 
 
 def audit(run: RunFolder) -> Audit:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from narrowcast.contract.contract import Content, Contract
+from narrowcast.contract.contract import FROM_STAGE, Content, Contract, staged_name
 from narrowcast.contract.layout import parameter_count
 from narrowcast.contract.resolve import recipe_choices
 from narrowcast.contract.settings import Adam, Numerics, Schedule, Shape
@@ -21,21 +21,25 @@ Column = dict[str, Any]
 
 _BY_STAGE = ("accumulation", "dataset")
 """A run has observed these only as far as the stage that it has reached."""
+ACTIVATIONS = "saved activations"
+"""Stands among the sites' names when they are narrow."""
 
 
 def expected(model: Shape, precision: Numerics, adam: Adam, schedule: Schedule, content: Content) -> Column:
     """The column that these settings promise."""
+    stages = recipe_choices(model, precision)
+    sites = {staged_name(w.name, stage): choice.recipe.name for stage in stages for w, choice in stages[stage]}
     return {
         "microbatch": schedule.microbatch,
         "accumulation": list(schedule.accumulation),
         "optimizer": {
             "name": "AdamW",
-            **adam.model_dump(exclude={"clip", "lr"}),
+            **{key: value for key, value in adam.terms.items() if key not in ("clip", "lr")},
             "lr": comparable(adam.lr),
             "parameters": parameter_count(model),
         },
         "attention": precision.attention,
-        "precision": {weight.name: choice.recipe for weight, choice in recipe_choices(model, precision)},
+        "precision": sites | _activations(precision),
         "dataset": [content.stages.get(n, content.dataset) for n in range(1, len(schedule.accumulation) + 1)],
         "tokenizer": content.tokenizer,
         "parent": content.parent,
@@ -44,7 +48,12 @@ def expected(model: Shape, precision: Numerics, adam: Adam, schedule: Schedule, 
 
 def accepted(contract: Contract) -> Column:
     column = expected(contract.model, contract.precision, contract.optimizer, contract.schedule, contract.content)
-    return column | {"precision": {site.name: site.recipe for site in contract.sites}}
+    sites = {name: site.recipe for name, site in contract.staged_sites.items()}
+    return column | {"precision": sites | _activations(contract.precision)}
+
+
+def _activations(precision: Numerics) -> dict[str, str]:
+    return {} if precision.activations == "wide" else {ACTIVATIONS: precision.activations}
 
 
 def comparable(number: float) -> float:
@@ -83,10 +92,15 @@ class Trace:
             seen = {
                 name: entries.get(key, "absent")
                 for name, entries in values.items()
-                if key in entries or not (name == "observed" and field in _BY_STAGE)
+                if key in entries or not (name == "observed" and self._still_to_come(field, key))
             }
             if any(value != next(iter(seen.values())) for value in seen.values()):
                 yield f"{field}{key}: " + ", ".join(f"{name} {_short(value)}" for name, value in seen.items())
+
+    def _still_to_come(self, field: str, key: str) -> bool:
+        _, staged, stage = key.rpartition(FROM_STAGE)
+        reached = len((self.columns["observed"] or {}).get("accumulation", []))
+        return field in _BY_STAGE or (bool(staged) and int(stage) > reached)
 
 
 def _entries(field: str, value: Any) -> dict[str, Any]:

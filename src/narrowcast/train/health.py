@@ -18,7 +18,6 @@ from narrowcast.train.state import TrainState
 
 # A rate past which a site is a likely cause of divergence. Healthy runs stay far below both.
 _ALARMING = {"saturation": 0.01, "underflow": 0.5}
-_ROUNDING_SLACK = 1 + 2**-20
 _WORDS = {"grad": "gradient"}
 
 
@@ -57,12 +56,9 @@ class Health:
             return [tensor] * len(group.widths) if operand == "input" else tensor.split(group.widths, axis)
 
         masks = {"not finite": ~x.isfinite(), "nonzero": x != 0}
+        cast = None if cast is None or cast.cast.hadamard else cast  # once rotated, no element stands for one value
         if cast is not None:
-            largest = cast.cast.element.max * _ROUNDING_SLACK * (1.0 if cast.scale is None else cast.scale)
-            masks |= {
-                "underflow": masks["nonzero"] & (cast.elements.float() == 0),
-                "saturation": x.abs().float() > largest,
-            }
+            masks |= {"underflow": masks["nonzero"] & (cast.elements.float() == 0), "saturation": saturated(x, cast)}
         for kind, mask in masks.items():
             for site, part in zip(group.binding.sites, by_site(mask), strict=True):
                 count = int(part.count_nonzero())
@@ -72,17 +68,24 @@ class Health:
                     self.first_not_finite = f"{site.name}, whose {_WORDS.get(operand, operand)} is not finite"
 
 
+def saturated(x: Tensor, q: Quantized) -> Tensor:
+    """Where the clamp cost more than rounding the scale explains."""
+    slack = 1 + (2**-4 if q.cast.scale.startswith("e4m3") else 2**-20)
+    elements = q.elements.float()
+    return (elements.abs() >= q.cast.element.max) & (x.abs().float() > q.dequantize().abs() * slack)
+
+
 def inspect(state: TrainState, batches: Iterable[Batch]) -> Health:
     """Forward and backward over `batches`, as far as the first that is not finite."""
     health, model = Health(), state.model
-    groups = [module for module in model.modules() if isinstance(module, SiteGroup)]
+    groups = model.groups()
     for group in groups:
         group.binding.watcher = partial(health.watch, group)
     model.eval()
     try:
         with torch.compiler.set_stance("force_eager"):
             for batch in batches:
-                model(state.to_device(batch))[1].backward()
+                model(state.to_device(batch), loss_scale=state.loss_scale)[1].backward()
                 if health.first_not_finite is not None:
                     break
         for name, slot in (item for group in groups for item in group.slots().items()):

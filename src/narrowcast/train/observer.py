@@ -1,7 +1,7 @@
 """The trace's third column. Nothing here is read from the contract: it is what the live run is seen to do."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,25 +9,34 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from narrowcast.contract.contract import staged_name
 from narrowcast.data.corpus import Corpus
 from narrowcast.data.feed import Feed
+from narrowcast.models.mlp import Mixture, SwiGlu
+from narrowcast.models.norm import Norm
 from narrowcast.nn.attention import CausalAttention
 from narrowcast.nn.binding import matmul_label
+from narrowcast.optim.adamw import MOMENT_DTYPES, MOMENTS, moment_dtype
 from narrowcast.quant.rounding import DTYPE_NAMES
-from narrowcast.recipes import RECIPES
-from narrowcast.run.trace import Column, comparable
-from narrowcast.train.state import MOMENTS, TrainState
+from narrowcast.recipes import RECIPES, Recipe, recipe_named
+from narrowcast.run.trace import ACTIVATIONS, Column, comparable
+from narrowcast.sites import Site
+from narrowcast.train.state import TrainState
 from narrowcast.train.weights import weights_digest
 
 _ATTENTION = ""
 """Stands among the sites' names for the attention of all blocks."""
+_MOMENT_NAMES = {dtype: name for name, dtype in MOMENT_DTYPES.items()}
 
 
-def starting_point(state: TrainState) -> str | None:
+def starting_point(state: TrainState, parent: Mapping[str, Tensor] | None = None) -> str | None:
     """The digest of the weights that a new run has; None if they are just those of its seed."""
     weights, seed = state.tensors("model"), state.contract.schedule.seed
-    seeded = all(torch.equal(weight, state.model.initial(name, weight, seed)) for name, weight in weights.items())
-    return None if seeded else weights_digest(weights)
+    if all(torch.equal(weight, state.model.initial(name, weight, seed)) for name, weight in weights.items()):
+        return None
+    # A parent's weights may have been stored in another dtype.
+    inherited = parent is not None and all(torch.equal(w, parent[name].to(w)) for name, w in weights.items())
+    return weights_digest(parent if parent is not None and inherited else weights)
 
 
 class Observer:
@@ -37,6 +46,8 @@ class Observer:
         self._state, self._feed, self._parent = state, feed, earlier["parent"]
         self._tiers = [{tier} for tier in earlier.get("accumulation", [])]
         self._earlier_data: list[str] = earlier.get("dataset", [])
+        mixtures = (module for module in state.model.modules() if isinstance(module, Mixture))
+        self._routers = {id(p) for mixture in mixtures for p in mixture.router.parameters()}
         self._corpora: dict[int, Corpus] = {}
         self._shapes: set[tuple[int, int]] = set()
         self._rates: set[float] = set()
@@ -44,6 +55,8 @@ class Observer:
         # By stage: a checksum of the tokens that reached the model, less one of the tokens that should have.
         self._mismatch = torch.zeros(len(state.contract.schedule.accumulation), dtype=torch.int64, device=state.device)
         self._ran: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        self._earlier_precision: dict[str, str] = earlier.get("precision", {})
+        self._since = self._last_change(max(state.progress.step, 1))
         self._counts = dict(self._tallies())
         self._hook = state.model.register_forward_hook(self._saw_microbatch)
 
@@ -55,6 +68,9 @@ class Observer:
         """Around one optimizer step."""
         schedule, step = self._state.contract.schedule, self._state.progress.step + 1
         self._microbatches = self._windows = 0
+        if (since := self._last_change(step)) != self._since:
+            self._collect()
+            self._since = since
         yield
         self._tiers += [set() for _ in range(schedule.stage_at(step) + 1 - len(self._tiers))]
         self._tiers[schedule.stage_at(step)].add(self._microbatches)
@@ -77,17 +93,33 @@ class Observer:
         )
         labels = (label.split() for _, label in ran[_ATTENTION])
         kernels = (_on(used, kind, contract.attention_backend) for used, kind in labels)
-        backends = {site.name: site.backend for site in contract.sites}
         return {
             "microbatch": _one(shapes),
             "accumulation": [_one(tiers) for tiers in self._tiers],
             "optimizer": self._optimizer(),
             "attention": _one(kernels),
-            "precision": {name: _recipe(ran[name], backends.get(name)) for name in self._state.model.precision.calls()},
+            "precision": self._precision(ran),
             "dataset": [self._dataset(stage) for stage in range(len(self._tiers))],
             "tokenizer": _one(corpus.tokenizer for corpus in self._corpora.values()),
             "parent": self._parent,
         }
+
+    def _last_change(self, step: int) -> int:
+        return self._state.contract.precision.last_change(self._state.contract.schedule.stage_at(step) + 1)
+
+    def _precision(self, ran: Mapping[str, set[tuple[str, str]]]) -> dict[str, str]:
+        """The sites of this stage, and those of earlier stages as they were last seen."""
+        contract, model = self._state.contract, self._state.model
+        promised, recipes = contract.staged_sites, RECIPES | contract.precision.own
+        now = [staged_name(name, self._since) for name in model.precision.calls()]
+        names = dict.fromkeys([*(name for name in ran if name not in (_ATTENTION, ACTIVATIONS)), *now])
+        seen = {name: _recipe(ran[name], promised.get(name), recipes) for name in names}
+        self._earlier_precision = {k: v for k, v in self._earlier_precision.items() if k != ACTIVATIONS} | seen
+        if not ran[ACTIVATIONS]:
+            return dict(self._earlier_precision)
+        savers = sum(isinstance(module, Norm | SwiGlu) for module in model.modules())
+        partly = "" if len(ran[ACTIVATIONS]) == savers else f" in {len(ran[ACTIVATIONS])} of {savers} places"
+        return self._earlier_precision | {ACTIVATIONS: f"{_one(label for _, label in ran[ACTIVATIONS])}{partly}"}
 
     def _saw_microbatch(self, model: nn.Module, arguments: tuple[Tensor], _: object) -> None:
         """This runs while the device is busy with the pass, and does not wait for it."""
@@ -119,14 +151,17 @@ class Observer:
         optimizer, live = self._state.optimizer, {id(p) for p in self._state.model.parameters()}
         groups = optimizer.param_groups
         held = {p: group for group in groups for p in group["params"] if id(p) in live and optimizer.state.get(p)}
-        moments = (optimizer.state[p].get(part) for p in held for part in MOMENTS)
-        return {
+        # Under FP8, small tensors keep FP32 moments.
+        narrowed = [p for p in held if moment_dtype(p, held[p].get("moments", "fp32")) != torch.float32] or list(held)
+        moments = (optimizer.state[p].get(part) for p in narrowed for part in MOMENTS)
+        weights = _one(DTYPE_NAMES.get(p.dtype) for p in held if p.ndim > 1 and id(p) not in self._routers)
+        return ({} if weights in ("fp32", "never ran") else {"weights": weights}) | {
             "name": type(optimizer).__name__,
             "beta1": _one(group.get("betas", (None, None))[0] for group in groups),
             "beta2": _one(group.get("betas", (None, None))[1] for group in groups),
             "eps": _one(group.get("eps") for group in groups),
             "weight_decay": _one(g.get("weight_decay") for p, g in held.items() if p.ndim > 1 or g.get("weight_decay")),
-            "moments": _one(None if moment is None else DTYPE_NAMES.get(moment.dtype) for moment in moments),
+            "moments": _one(None if moment is None else _MOMENT_NAMES.get(moment.dtype) for moment in moments),
             # A schedule of one step can have a rate of 0 throughout, which shows nothing of its peak.
             "lr": _one(self._rates or [comparable(optimizer.defaults["lr"])]),
             "parameters": sum(p.numel() for p in held),
@@ -138,20 +173,24 @@ class Observer:
         for name, module in self._state.model.named_modules():
             if isinstance(module, CausalAttention):
                 yield from (((_ATTENTION, name, label), n) for label, n in module.tally.read().items())
+            elif isinstance(module, Norm | SwiGlu) and module.stash is not None:
+                yield from (((ACTIVATIONS, name, label), n) for label, n in module.stash.tally.read().items())
 
     def _collect(self) -> None:
         before, self._counts = self._counts, dict(self._tallies())
         for (site, matmul, label), count in self._counts.items():
             if count != before.get((site, matmul, label)):
-                self._ran[site].add((matmul, label))
+                self._ran[site if site in (_ATTENTION, ACTIVATIONS) else staged_name(site, self._since)].add(
+                    (matmul, label)
+                )
 
 
-def _recipe(ran: set[tuple[str, str]], backend: str | None) -> str:
-    """The recipe whose three matmuls are exactly those that ran."""
+def _recipe(ran: set[tuple[str, str]], site: Site | None, recipes: Mapping[str, Recipe]) -> str:
+    """The recipe whose three matmuls are exactly those that ran. Where several have the same casts, the site's own."""
     for used in ("native", "emulated"):
-        for recipe in RECIPES.values():
+        for recipe in [*([recipe_named(site.recipe, recipes)] if site else []), *recipes.values()]:
             if ran == {(matmul, matmul_label(used, a, b)) for matmul, (a, b) in recipe.matmuls.items()}:
-                return _on(used, recipe.name, backend)
+                return _on(used, recipe.name, site.backend if site else None)
     return "; ".join(f"{matmul} {label}" for matmul, label in sorted(ran)) or "never ran"
 
 

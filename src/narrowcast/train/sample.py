@@ -33,6 +33,7 @@ def sample(run: RunFolder, prompt: str, sampling: Sampling, device: str) -> str:
         raise CheckError(f"{run.tokenizer_file} is not the tokenizer that this run trained with.")
     set_up(torch.device(contract.device.name), deterministic=False)
     model = Decoder(contract, read_part(checkpoint, "model")).eval()
+    model.enter(checkpoint.step)
     model.precision.load_state_dict(read_part(checkpoint, "scales"))
 
     given = tokenizer.encode([prompt.encode(errors="replace").decode()])[0].tolist()

@@ -1,8 +1,10 @@
 """All that changes as a run goes on, and the step that changes it."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +12,10 @@ from torch import Tensor
 from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Batch
 from narrowcast.models.decoder import Decoder
+from narrowcast.optim.adamw import MOMENTS, AdamW
+from narrowcast.train.loss_scale import LossScale
 from narrowcast.train.process import set_up
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 PARTS = ("model", *MOMENTS, "scales")
 
 
@@ -22,6 +25,13 @@ class Progress:
     windows: int = 0
     """How many have been read: the position in the data."""
     skipped: int = 0
+    overflows: int = 0
+    """The skipped steps that were the loss scaler's own, and no fault."""
+    loss_scale: LossScale = field(default_factory=LossScale)
+
+    @classmethod
+    def stored(cls, fields: Mapping[str, Any]) -> "Progress":
+        return cls(**{**fields, "loss_scale": LossScale(**fields.get("loss_scale", {}))})
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,9 @@ class StepRecord:
     accumulation: int
     seconds: float
     skipped: bool
+    loss_scale: float | None = None
+    overflow: bool | None = None
+    """Whether the loss scaler skipped it. Both are None unless the recipe has one."""
 
 
 class TrainState:
@@ -46,7 +59,7 @@ class TrainState:
         self.model = Decoder(contract, weights)
         self.parameters = list(self.model.parameters())
         adam = contract.optimizer
-        self.optimizer = torch.optim.AdamW(
+        self.optimizer = AdamW(
             [
                 {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": adam.weight_decay},
                 {"params": [p for p in self.parameters if p.ndim == 1], "weight_decay": 0.0},
@@ -54,34 +67,45 @@ class TrainState:
             lr=adam.lr,
             betas=(adam.beta1, adam.beta2),
             eps=adam.eps,
-            fused=True,
+            moments=adam.moments,
+            seed=contract.schedule.seed,
         )
+
+    @property
+    def loss_scale(self) -> float:
+        return self.progress.loss_scale.value if self.model.scales_loss else 1.0
 
     def step(self, microbatches: Sequence[Batch]) -> StepRecord:
         """One optimizer step. The host waits for the device once, at the end, to read the loss."""
-        started, step = time.perf_counter(), self.progress.step + 1
+        started, before, step = time.perf_counter(), self.progress, self.progress.step + 1
+        self.model.enter(step)
         lr = self.contract.optimizer.lr * self.contract.schedule.lr_factor_at(step)
         loss = torch.stack([self.accumulate(self.to_device(batch)) for batch in microbatches]).mean()
         norm, finite = self.update(loss, lr, len(microbatches))
         loss_value, norm_value, taken = torch.stack([loss, norm, finite.float()]).tolist()
 
+        scaling, scale = self.model.scales_loss, before.loss_scale
+        overflow = scaling and not taken and math.isfinite(loss_value) and scale.can_shrink
         windows, tokens = sum(map(len, microbatches)), sum(batch[:, 1:].size for batch in microbatches)
-        self.progress = Progress(step, self.progress.windows + windows, self.progress.skipped + (not taken))
+        counts = before.windows + windows, before.skipped + (not taken), before.overflows + overflow
+        self.progress = Progress(step, *counts, scale.after(overflow) if scaling else scale)
         seconds = time.perf_counter() - started
-        return StepRecord(step, loss_value, norm_value, lr, tokens, len(microbatches), seconds, not taken)
+        record = StepRecord(step, loss_value, norm_value, lr, tokens, len(microbatches), seconds, not taken)
+        return replace(record, loss_scale=scale.value, overflow=overflow) if scaling else record
 
     def accumulate(self, tokens: Tensor) -> Tensor:
         """Add one microbatch's gradients, undivided: their amaxes then mean the same at every stage of the ramp."""
-        loss, objective = self.model(tokens)
+        loss, objective = self.model(tokens, loss_scale=self.loss_scale)
         objective.backward()
         return loss.detach()
 
     def update(self, loss: Tensor, lr: float, accumulation: int) -> tuple[Tensor, Tensor]:
         """Average, clip and apply the gradients, unless something is not finite. Returns their norm, and which."""
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None]) / accumulation
+        grads, divisor = [p.grad for p in self.parameters if p.grad is not None], accumulation * self.loss_scale
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, torch.float32))) / divisor
         finite = norm.isfinite() & loss.isfinite()
         # The fused kernel reads these two on the device, as it does for a GradScaler: no extra pass, and no sync.
-        self.optimizer.grad_scale = accumulation * (norm / self.contract.optimizer.clip).clamp_min(1.0)  # type: ignore[attr-defined]
+        self.optimizer.grad_scale = divisor * (norm / self.contract.optimizer.clip).clamp_min(1.0)  # type: ignore[attr-defined]
         self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -109,18 +133,33 @@ class TrainState:
         slots = self.model.slots()
         if part == "model":
             return {name: slot.weight for name, slot in slots.items()}
-        return {name: slot.of(self.optimizer.state[slot.parameter][part]) for name, slot in slots.items()}
+        states = {name: self.optimizer.state[slot.parameter] for name, slot in slots.items()}
+        return {
+            name + suffix: slot.of(states[name][part + suffix])
+            for name, slot in slots.items()
+            for suffix in ("", "_scale")
+            if part + suffix in states[name]
+        }
+
+    def held(self) -> list[Tensor]:
+        """Every tensor that outlives a microbatch: weights, any gradients, moments, scales and cached casts."""
+        tensors = [x for p in self.parameters for x in (p, p.grad, *self.optimizer.state[p].values()) if x is not None]
+        cached = [x for group in self.model.groups() for x in group.binding.cached]
+        return [*tensors, *cached, *self.tensors("scales").values()]
 
     def restore(self, progress: Progress, read: Callable[[str], Mapping[str, Tensor]]) -> None:
         """Take up a checkpoint, of which `read` gives each part. The weights came through the constructor."""
-        self.progress, slots = progress, self.model.slots()
-        for parameter in self.parameters:
-            taken = torch.tensor(progress.step - progress.skipped, dtype=torch.float32, device=self.device)
-            self.optimizer.state[parameter] = {"step": taken} | {part: torch.empty_like(parameter) for part in MOMENTS}
+        self.progress = progress
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                self.optimizer.prepare(parameter, group)
+                self.optimizer.state[parameter]["step"].fill_(progress.step - progress.skipped)
         for part in MOMENTS:
             stored = read(part)
-            for name, slot in slots.items():
-                slot.of(self.optimizer.state[slot.parameter][part]).copy_(stored[name])
+            for name, live in self.tensors(part).items():
+                live.copy_(stored[name])
+        self.model.precision.commits = progress.step
+        self.model.enter(progress.step)
         self.model.precision.load_state_dict(read("scales"))
 
     def to_device(self, batch: Batch) -> Tensor:

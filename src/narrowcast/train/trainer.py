@@ -36,10 +36,10 @@ class Trainer:
         weights: dict[str, Tensor] | None = None if source is None else read_part(source, "model")
         self.state, self.feed, self.saved = TrainState(self.contract, weights), launch.feed(), resumed
         if resumed is None:
-            self.course, earlier = Course(), {"parent": starting_point(self.state)}
+            self.course, earlier = Course(), {"parent": starting_point(self.state, weights)}
         else:
             manifest = resumed.manifest
-            self.state.restore(Progress(**manifest["progress"]), partial(read_part, resumed))
+            self.state.restore(Progress.stored(manifest["progress"]), partial(read_part, resumed))
             self.course, earlier = Course(**manifest["course"]), manifest["observed"]
         self.observer, self.meters = Observer(self.state, launch.feed(), earlier), Meters(self.contract)
         launch.corpus.witness(self.feed.held_out.start, self.feed.held_out.stop)
@@ -49,6 +49,7 @@ class Trainer:
     def step(self) -> tuple[StepRecord, dict[str, Any]]:
         """One step, and its line of metrics."""
         step, control = self.state.progress.step + 1, self.contract.control
+        self.state.model.enter(step)
         line: dict[str, Any] = {}
         if control.health_every and (step in (1, self.contract.schedule.steps) or step % control.health_every == 0):
             with suppress(torch.OutOfMemoryError):  # it needs more than a compiled step, and is not worth a run
@@ -57,11 +58,13 @@ class Trainer:
         self.meters.start()
         with self.observer.step():
             record = self.state.step(batches)
-        line = asdict(record) | self.meters.read(record) | line
+        line = (
+            {key: value for key, value in asdict(record).items() if value is not None} | self.meters.read(record) | line
+        )
 
         now, before = (self.feed.place(n)[0].corpus.identity for n in (step, max(step - 1, 1)))
         self.course = self.course.after(record, new_data=now != before)
-        if record.skipped:
+        if record.skipped and not record.overflow:
             # The step changed nothing, so running it again shows where it went wrong.
             line["fault"] = self._inspect(step).suspect()
             self.course = replace(self.course, first_fault=self.course.first_fault or line["fault"])

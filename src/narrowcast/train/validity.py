@@ -31,8 +31,8 @@ class Course:
         return replace(self, smoothed=smoothed, best=min(self.best, smoothed))
 
     def breach(self, progress: Progress, limits: Validity, last: bool) -> str | None:
-        if progress.skipped > limits.max_skipped:
-            return f"{progress.skipped} step(s) were not finite, and max_skipped is {limits.max_skipped}"
+        if (faults := progress.skipped - progress.overflows) > limits.max_skipped:
+            return f"{faults} step(s) were not finite, and max_skipped is {limits.max_skipped}"
         if last and progress.skipped == progress.step:
             return "no step was finite"
         if self.smoothed is not None and self.best is not None and self.smoothed > self.best + limits.divergence:

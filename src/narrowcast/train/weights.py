@@ -15,7 +15,7 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(weights[name].cpu().contiguous().numpy().data)
+        digest.update(weights[name].cpu().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from narrowcast.backends.cuda import attention_kernels as kernels
 from narrowcast.backends.cuda.fp4 import UNPACKED_STEP, pack, unpack
 from narrowcast.backends.cuda.launch import launch, tiles
-from narrowcast.backends.opaque import function_output, opaque
+from narrowcast.opaque import function_output, opaque
 
 _OWN = 128
 

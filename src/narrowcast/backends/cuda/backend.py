@@ -1,17 +1,21 @@
 """The backends of an NVIDIA GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from narrowcast.backends.cuda import scaled
 from narrowcast.backends.cuda.attention import PackedAttention
+from narrowcast.backends.cuda.block_cast import cast_blocks
 from narrowcast.backends.cuda.cast import cast_fp8
 from narrowcast.backends.cuda.grouped import TILE_M, grouped_matmul
-from narrowcast.backends.emulated import Emulated
+from narrowcast.backends.emulated import Emulated, joint_scale
+from narrowcast.backends.interface import BothWays
+from narrowcast.casts import Cast
+from narrowcast.hardware import matmul_kind
 from narrowcast.quant.quantized import Quantized
 from narrowcast.quant.scaling import Delayed
-from narrowcast.recipes import Cast
 
 
 @dataclass(frozen=True)
@@ -24,35 +28,46 @@ class CudaEmulated(Emulated):
 
     def grouped_matmul(self, a: Quantized, b: Quantized, ends: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
         left, right = self.grouped_operands(a, b)
-        return grouped_matmul(left, right, a.scale, b.scale, ends, dtype, fast, self.wide_tiles)
+        return grouped_matmul(left, right, a.outer_scale, b.outer_scale, ends, dtype, fast, self.wide_tiles)
 
     def grouped_operands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         return self.multiplicands(a, b)
 
 
 class CudaStock(CudaEmulated):
-    """FP32 and BF16, which leave nothing to emulate."""
+    """The wide formats, which leave nothing to emulate."""
 
     name = "native"
 
 
 class Cuda(CudaStock):
-    """FP8 on the tensor cores. A matmul with only one FP8 operand has no such instruction, and runs in BF16."""
+    """FP8 and FP4 on the tensor cores. A matmul with only one FP8 operand has no instruction, and runs in BF16."""
 
     def quantize(
-        self, x: Tensor, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool
-    ) -> tuple[Quantized | None, Quantized | None]:
+        self, x: Tensor, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool, key: Tensor | None = None
+    ) -> BothWays:
         if not cast.element.narrow:
             return super().quantize(x, cast, delayed, rows, columns)
+        *stack, height, width = x.shape
+        shapes = (*stack, height, width), (*stack, width, height)
+        if cast.blocked:
+            made, count = cast_blocks(x, cast.spec, key, rows, columns), 3 if cast.scale == "e4m3_two_level" else 2
+            return (
+                _gathered(made[:count], cast, shapes[0]) if rows else None,
+                _gathered(made[-count:], cast, shapes[1]) if columns else None,
+            )
         frozen, pending = (None, None) if delayed is None else (delayed.frozen, delayed.pending)
         by_rows, by_columns, scale = cast_fp8(
-            x, cast.element.name, cast.scaling != "none", frozen, pending, rows, columns
+            x, cast.element.name, cast.scale != "none", frozen, pending, rows, columns
         )
-        *stack, height, width = x.shape
         return (
-            Quantized(by_rows, scale, cast, (*stack, height, width)) if rows else None,
-            Quantized(by_columns, scale, cast, (*stack, width, height)) if columns else None,
+            Quantized(by_rows, scale, cast, shapes[0]) if rows else None,
+            Quantized(by_columns, scale, cast, shapes[1]) if columns else None,
         )
+
+    def restore(self, q: Quantized, dtype: torch.dtype) -> Tensor:
+        """Converted in plain sight, so that the compiler fuses it with what follows."""
+        return (q if q.data.dtype == torch.uint8 else replace(q, data=q.data.float())).dequantize(dtype)
 
     def share(self, rows: Quantized, columns: Quantized) -> tuple[Quantized, Quantized]:
         return rows, columns
@@ -62,16 +77,25 @@ class Cuda(CudaStock):
             return super().matmul(a, b, dtype, bias, fast)
         height, width = a.shape[0], b.shape[0]
         # cuBLAS adds a bias only to a 16-bit output.
-        fused = bias.to(dtype) if bias is not None and dtype.itemsize == 2 and len(b.data) == width else None
-        out_dtype = torch.float32 if dtype == torch.float64 else dtype
-        out = torch._scaled_mm(a.data, b.data.T, a.scale, b.scale, fused, out_dtype=out_dtype, use_fast_accum=fast)
+        fusing = bias is not None and dtype.itemsize == 2 and len(b.data) == width and not a.cast.blocked
+        fused = bias.to(dtype) if fusing and bias is not None else None
+        kind, out_dtype = matmul_kind(a.cast, b.cast), torch.float32 if dtype == torch.float64 else dtype
+        if kind == "tensor":
+            out = torch._scaled_mm(a.data, b.data.T, a.scale, b.scale, fused, out_dtype=out_dtype, use_fast_accum=fast)
+        elif kind in scaled.KINDS:
+            out = scaled.scaled_matmul(kind, a.data, b.data, a.scale, b.scale, joint_scale(a, b), out_dtype, fast)
+        else:
+            out = self._in_blocks(a, b, None, out_dtype, fast)
         if out.shape != (height, width):
             out = out[:height, :width].clone(memory_format=torch.contiguous_format)
         return (out if bias is None or fused is not None else out + bias).to(dtype)
 
+    def grouped_matmul(self, a: Quantized, b: Quantized, ends: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
+        return (self._in_blocks if a.cast.blocked else super().grouped_matmul)(a, b, ends, dtype, fast)
+
     def multiplicands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         """By PyTorch's own conversion, which keeps NaN: the Triton cast leaves that in the elements."""
-        dtype = torch.bfloat16 if a.cast.element.narrow or b.cast.element.narrow else a.data.dtype
+        dtype = self._dtype(a, b)
         return a.elements.to(dtype), b.elements.to(dtype)
 
     def grouped_operands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
@@ -79,3 +103,13 @@ class Cuda(CudaStock):
 
     def packed_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return PackedAttention.apply(q, k, v)
+
+    def _in_blocks(self, a: Quantized, b: Quantized, ends: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
+        left, right, kind = a.data[: a.shape[0]], b.data[..., : b.shape[-2], :], str(matmul_kind(a.cast, b.cast))
+        return grouped_matmul(
+            left, right, a.tensor_scale, b.tensor_scale, ends, dtype, fast, self.wide_tiles, kind, a.scale, b.scale
+        )
+
+
+def _gathered(tensors: list[Tensor], cast: Cast, shape: tuple[int, ...]) -> Quantized:
+    return Quantized(tensors[0], tensors[1], cast, shape, tensor_scale=tensors[2] if tensors[2:] else None)

@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowcast.backends.cuda.launch import launch, tiles
-from narrowcast.backends.opaque import opaque
+from narrowcast.backends.cuda.rounding import clamped
 from narrowcast.formats import FORMATS
+from narrowcast.opaque import opaque
 from narrowcast.quant import scaling
 from narrowcast.quant.rounding import DTYPES
 
@@ -37,7 +38,7 @@ def scale_for(amax_bits: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _load_tile(
+def load_tile(
     x: tl.tensor, tile: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor,
     row_stride: tl.tensor, column_stride: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -61,7 +62,7 @@ def amax_kernel(
     x += matrix * matrix_stride
     amax = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.int32)
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
-        values, _, _ = _load_tile(
+        values, _, _ = load_tile(
             x, tl.cast(tile, tl.int32), across, height, width, row_stride, column_stride, TILE_ROWS, TILE_COLUMNS
         )
         amax = tl.maximum(amax, magnitude_bits(values))
@@ -77,7 +78,7 @@ def cast_kernel(
     LARGEST: tl.constexpr, PARTIALS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    values, rows, columns = _load_tile(
+    values, rows, columns = load_tile(
         x + matrix * matrix_stride, tile, across, height, width, row_stride, column_stride, TILE_ROWS, TILE_COLUMNS
     )
     scale = tl.full((), 1.0 if partials is None else 0.0, tl.float32)
@@ -93,9 +94,7 @@ def cast_kernel(
     if pending is not None:
         tl.atomic_max(pending.to(tl.pointer_type(tl.int32)) + matrix, tl.max(bits), sem="relaxed")
 
-    # By compare and select: beside a transposed FP8 store, Triton has miscompiled a min or max that keeps NaN.
-    scaled = values * tl.div_rn(1.0, scale)
-    scaled = tl.where(scaled > LARGEST, LARGEST, tl.where(scaled < -LARGEST, -LARGEST, scaled))
+    scaled = clamped(values * tl.div_rn(1.0, scale), -LARGEST, LARGEST)
     scaled = tl.where(bits < INFINITY_BITS, scaled, float("nan"))
     start, inside = matrix * padded_height * padded_width, (rows < padded_height) & (columns < padded_width)
     elements = scaled.to((by_columns if by_rows is None else by_rows).dtype.element_ty)

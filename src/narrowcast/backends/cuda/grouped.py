@@ -1,7 +1,10 @@
 """All experts' matmuls in one launch, with their boundaries read on the device.
 
-PyTorch's scaled grouped matmul takes neither E5M2 nor per-tensor scales, hence a kernel of our own.
+PyTorch's scaled grouped matmul takes neither E5M2 nor per-tensor scales, hence a kernel of our own. Without `ends` it
+is a plain matmul, for the kinds of block scale that PyTorch does not take everywhere.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -10,7 +13,9 @@ from torch import Tensor
 
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.emulated import empty_grouped
-from narrowcast.backends.opaque import opaque
+from narrowcast.hardware import MICROSCALED
+from narrowcast.opaque import opaque
+from narrowcast.quant.rounding import DTYPE_NAMES
 
 TILE_M = 128
 """Each expert's tokens start at a multiple of this, so no tile has two experts' tokens."""
@@ -23,11 +28,23 @@ _BAND = tl.constexpr(8)
 
 
 @triton.jit
+def _tiled_scales(
+    scales: tl.tensor, top: tl.tensor, step: tl.tensor, across: tl.tensor, TILES: tl.constexpr
+) -> tl.tensor:
+    """Those of 128 rows by 128 elements, from the layout that Blackwell copies to its tensor memory as it is."""
+    numbers = step * TILES + tl.arange(0, TILES)[:, None]
+    found = tl.load(scales + (top // 128 * across + numbers) * 512 + tl.arange(0, 512)[None, :], numbers < across, 0.0)
+    return tl.reshape(tl.permute(tl.reshape(found, (TILES, 32, 4, 4)), (2, 1, 0, 3)), (128, 4 * TILES))
+
+
+@triton.jit
 def grouped_kernel(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, ends: tl.tensor, a_scale: tl.tensor, b_scale: tl.tensor,
     height: tl.tensor, width: tl.tensor, depth: tl.tensor, experts: tl.tensor,
     a_row_stride: tl.tensor, a_depth_stride: tl.tensor,
     b_expert_stride: tl.tensor, b_row_stride: tl.tensor, b_depth_stride: tl.tensor,
+    a_blocks: tl.tensor, b_blocks: tl.tensor, blocks_across: tl.tensor, blocks_expert_stride: tl.tensor,
+    KIND: tl.constexpr, A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr,
     RAGGED_DEPTH: tl.constexpr, EXPERTS: tl.constexpr, IMPRECISE: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -41,10 +58,14 @@ def grouped_kernel(
     columns = left.to(tl.int64) + tl.arange(0, TILE_N)[None, :]
     inside = (rows < height) & (columns < width)
 
-    if RAGGED_DEPTH:
+    if ends is None:
+        start, stop, own = 0, depth, 0
+    elif RAGGED_DEPTH:
         expert = tl.program_id(1)
         start = tl.multiple_of(tl.load(ends + expert - 1, expert > 0, other=0), TILE_M)
         stop = tl.multiple_of(tl.load(ends + expert), TILE_M)
+        if a.dtype.element_ty == tl.uint8:
+            start, stop = start // 2, stop // 2
         out += expert.to(tl.int64) * height * width
         own = 0
     else:
@@ -55,6 +76,8 @@ def grouped_kernel(
             return
         start, stop, own = 0, depth, expert.to(tl.int64)
         b += own * b_expert_stride
+        if b_blocks is not None:
+            b_blocks += own * blocks_expert_stride
 
     total = tl.zeros((TILE_M, TILE_N), tl.float32)
     for position in range(start, stop, TILE_K):
@@ -62,8 +85,22 @@ def grouped_kernel(
         a_inside, b_inside = (rows < height) & (k[None, :] < depth), (columns < width) & (k[:, None] < depth)
         a_tile = tl.load(a + rows * a_row_stride + k[None, :] * a_depth_stride, a_inside, other=0.0)
         b_tile = tl.load(b + columns * b_row_stride + k[:, None] * b_depth_stride, b_inside, other=0.0)
-        total = tl.dot(a_tile, b_tile, total, input_precision="ieee", max_num_imprecise_acc=IMPRECISE)
+        step = position // TILE_K
+        if KIND == "square" or KIND == "block":
+            a_block = tl.load(a_blocks + rows * blocks_across + step, rows < height, other=0.0)
+            owners = left if KIND == "square" else columns  # a square's one scale spares a register for each column
+            b_block = tl.load(b_blocks + owners * blocks_across + step, owners < width, other=0.0)
+            total += tl.dot(a_tile, b_tile) * a_block * b_block
+        elif A_FORMAT is not None:
+            a_block = _tiled_scales(a_blocks, top.to(tl.int64), step, blocks_across, 2 if KIND == "nvfp4" else 1)
+            b_block = _tiled_scales(b_blocks, left.to(tl.int64), step, blocks_across, 2 if KIND == "nvfp4" else 1)
+            total = tl.dot_scaled(a_tile, a_block, A_FORMAT, b_tile, b_block, B_FORMAT, total)
+        else:
+            total = tl.dot(a_tile, b_tile, total, input_precision="ieee", max_num_imprecise_acc=IMPRECISE)
 
+    if KIND == "row":
+        total *= tl.load(a_blocks + rows, rows < height, other=0.0)
+        total *= tl.load(b_blocks + columns, columns < width, other=0.0)
     scale = 1.0
     if a_scale is not None:
         scale *= tl.load(a_scale)
@@ -75,22 +112,33 @@ def grouped_kernel(
 
 @opaque("grouped_matmul")
 def grouped_matmul(
-    a: Tensor, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None, ends: Tensor,
+    a: Tensor, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None, ends: Tensor | None,
     dtype: torch.dtype, fast: bool, wide_tiles: bool,
+    kind: str = "tensor", a_blocks: Tensor | None = None, b_blocks: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """See `Backend.grouped_matmul`. A stack has a scale for each expert. Wide tiles take 144 KB of shared memory."""
-    out = empty_grouped(a, b, ends, dtype)
-    (height, width), size = out.shape[-2:], a.element_size()
+    """See `Backend.grouped_matmul`. A stack has a scale for each expert. Wide tiles take 144 KB of shared memory.
+
+    `kind` is the `hardware.matmul_kind` that the blocks' scales are for.
+    """
+    out = a.new_empty(len(a), len(b), dtype=dtype) if ends is None else empty_grouped(a, b, ends, dtype)
+    (height, width), size, experts = out.shape[-2:], a.element_size(), 1 if ends is None else len(ends)
+    formats = [DTYPE_NAMES.get(x.dtype, "e2m1") if kind in MICROSCALED else None for x in (a, b)]
     promoting = size == 1 and not fast
     # Promotion needs a second accumulator, and FP32 has no tensor cores: neither leaves registers for a wide tile.
-    tile_n = 64 if size == 4 else 256 if wide_tiles and not promoting else 128
+    roomy = wide_tiles and not promoting and kind in ("tensor", "row")
+    tile_n = 64 if size == 4 or kind == "block" else 256 if roomy else 128
+    blocks: tuple[Any, ...] = (None, None, 0, 0)
+    if a_blocks is not None and b_blocks is not None:
+        given = (x.view(torch.uint8) if x.dtype == torch.float8_e8m0fnu else x for x in (a_blocks, b_blocks))
+        blocks = (*given, a_blocks.shape[1], b_blocks.stride(0) if b.ndim == 3 else 0)
     launch(
-        grouped_kernel, (tiles(height, TILE_M) * tiles(width, tile_n), len(ends) if b.ndim == 2 else 1),
-        a, b, out, ends, a_scale, b_scale, height, width, a.shape[-1], len(ends),
-        *a.stride(), b.stride(0) if b.ndim == 3 else 0, *b.stride()[-2:],
-        RAGGED_DEPTH=b.ndim == 2, EXPERTS=triton.next_power_of_2(len(ends)),
-        IMPRECISE=_PROMOTE_EVERY if promoting else None,
-        TILE_M=TILE_M, TILE_N=tile_n, TILE_K=_TILE_K[size], num_warps=8, num_stages=3,
+        grouped_kernel, (tiles(height, TILE_M) * tiles(width, tile_n), experts if b.ndim == 2 else 1),
+        a, b, out, ends, a_scale, b_scale, height, width, a.shape[-1], experts,
+        *a.stride(), b.stride(0) if b.ndim == 3 else 0, *b.stride()[-2:], *blocks,
+        KIND=kind, A_FORMAT=formats[0], B_FORMAT=formats[1],
+        RAGGED_DEPTH=b.ndim == 2, EXPERTS=triton.next_power_of_2(experts),
+        IMPRECISE=_PROMOTE_EVERY if promoting else None, TILE_M=TILE_M, TILE_N=tile_n,
+        TILE_K=_TILE_K[size] // (2 if a.dtype == torch.uint8 else 1), num_warps=8, num_stages=3,
         maxnreg=255 if size == 4 else None,  # left to itself, ptxas stops FP32 at 128 and spills
     )  # fmt: skip
     return out

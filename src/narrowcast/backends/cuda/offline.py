@@ -19,6 +19,7 @@ from narrowcast.hardware import Target
 from narrowcast.quant.rounding import DTYPE_NAMES
 
 _FP8_MATMULS = {8: r"mma\.sync\S*\.e[45]m[23]", 9: r"wgmma\S*\.e[45]m[23]", 10: r"tcgen05\.mma\S*kind::f8f6f4"}
+_BLOCK_SCALED_MATMUL = r"mma\S*\.block_scale"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Compiled:
     registers: int
     fp8_matmul: bool
     """Whether it has this generation's FP8 tensor-core instruction: WGMMA on Hopper."""
+    block_scaled_matmul: bool
     problems: tuple[str, ...]
     ptx: str
 
@@ -79,13 +81,16 @@ def _inspect(name: str, launch: Launch, kernel: Any, gpu: _AbsentGpu, target: Ta
     fp8_matmul = bool(re.search(_FP8_MATMULS.get(target.capability[0], _FP8_MATMULS[8]), ptx))
     # Every kernel whose first argument is FP8 multiplies it. Triton would fall back to FP16 without a word.
     claims_fp8 = launch.arguments[0].dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    block_scaled, claims_blocks = bool(re.search(_BLOCK_SCALED_MATMUL, ptx)), bool(launch.options.get("A_FORMAT"))
     faults = {
         f"needs {shared:,} bytes of shared memory, of {target.shared_bytes:,}": shared > target.shared_bytes,
         f"spills {spilled} bytes": spilled > 0,
-        "has no FP8 tensor-core instruction": claims_fp8 and not fp8_matmul,
+        "has no FP8 tensor-core instruction": claims_fp8 and not claims_blocks and not fp8_matmul,
+        "has no block-scaled tensor-core instruction": claims_blocks and not block_scaled,
         "has its WGMMAs serialized by ptxas": "serialized" in log,
     }
-    return Compiled(name, shared, spilled, registers, fp8_matmul, tuple(k for k, found in faults.items() if found), ptx)
+    problems = tuple(fault for fault, found in faults.items() if found)
+    return Compiled(name, shared, spilled, registers, fp8_matmul, block_scaled, problems, ptx)
 
 
 def _assemble(ptx: str, architecture: int) -> str:

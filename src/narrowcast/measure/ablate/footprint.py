@@ -9,8 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from narrowcast.data.windows import Batch
-from narrowcast.models.projections import SiteGroup
-from narrowcast.train.state import MOMENTS, TrainState
+from narrowcast.train.state import TrainState
 
 
 class _Allocations(TorchDispatchMode):
@@ -32,11 +31,14 @@ class _Allocations(TorchDispatchMode):
         return out
 
 
+def stored_bytes(tensors: list[Tensor]) -> int:
+    """Views of one storage count once."""
+    return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
+
+
 def peak_memory(state: TrainState, batch: Batch) -> int:
     """What the state holds, and the most that one microbatch adds. Call it after the last step: it leaves amaxes."""
-    held = [*state.parameters, *(moments[part] for moments in state.optimizer.state.values() for part in MOMENTS)]
-    held += [x for module in state.model.modules() if isinstance(module, SiteGroup) for x in module.binding.cached]
-    resident = sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in held}.values())
+    resident = stored_bytes(state.held())
     tokens = state.to_device(batch)
     if state.device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(state.device)

@@ -55,7 +55,7 @@ class Runner:
                 line["val_loss"] = trainer.validate()
             self.run.metrics.append(line)
             self.lines.append(line)
-            if record.skipped:
+            if record.skipped and not record.overflow:
                 self.fault = f"step {step} was not finite: see {line['fault']}"
             elif trainer.invalid:
                 self.fault = trainer.invalid

@@ -36,7 +36,7 @@ def summarise(index: int, axis: str, contract: Contract, runs: Sequence[Seeds], 
     energy = [line for line in lines if "joules_per_token" in line and line["step"] > contract.validity.evidence_after]
     return Candidate(
         name=name,
-        backend=backend_of(axis, name, contract.device, contract.control.backend),
+        backend=backend_of(axis, name, contract),
         valid=not reason,
         reason=reason,
         val_loss=None if None in val_losses else fmean(loss or 0.0 for loss in val_losses),

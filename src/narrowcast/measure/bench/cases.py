@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from narrowcast.attentions import ATTENTIONS
 from narrowcast.backends.select import linear_backend
 from narrowcast.contract.contract import Contract
 from narrowcast.hardware import Device, choose_backend
@@ -15,8 +16,9 @@ from narrowcast.measure.bench.timing import Candidates, Work
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.nn.attention import CausalAttention
 from narrowcast.nn.convert import convert
+from narrowcast.quant.rounding import DTYPE_NAMES
 from narrowcast.quant.scaling import Delayed
-from narrowcast.recipes import ATTENTIONS, RECIPES
+from narrowcast.recipes import RECIPES
 from narrowcast.train.state import TrainState
 
 FP8_RECIPES = ("fp8", "fp8_delayed")
@@ -45,19 +47,37 @@ def cast(device: Device, tokens: int, width: int) -> Candidates:
 
 
 def linear(device: Device, tokens: int, inputs: int, outputs: int, compiled: bool) -> Candidates:
-    """Forward and backward, with the weight cast on every pass. On a GPU the baseline is PyTorch's own BF16 layer."""
+    return _linears(device, (tokens, inputs, outputs), ("bf16", *FP8_RECIPES), peer.linear, compiled)
+
+
+def recipes(device: Device, tokens: int, width: int) -> Candidates:
+    """Those with a scale for each row or block. The peer is torchao's MXFP8."""
+    blocked = [name for name, recipe in RECIPES.items() if recipe.input.rows.blocked]
+    names = ("bf16" if device.is_gpu else "fp32", *blocked)
+    return _linears(device, (tokens, width, width), names, peer.mxfp8_linear, compiled=False)
+
+
+def _linears(
+    device: Device,
+    shape: tuple[int, int, int],
+    names: tuple[str, ...],
+    rival: Callable[[nn.Parameter, Device], nn.Module],
+    compiled: bool,
+) -> Candidates:
+    """Forward and backward, with the weight cast on every pass. The inputs' own dtype gets PyTorch's layer."""
+    tokens, inputs, outputs = shape
     x, grad = _activations(device, tokens, inputs), _activations(device, tokens, outputs).detach()
     weight = nn.Parameter(_activations(device, outputs, inputs).detach() * inputs**-0.5)
     layers: dict[str, nn.Module] = {}
-    for name in ("bf16", *FP8_RECIPES):
+    for name in names:
         layers[name] = layer = nn.Linear(inputs, outputs, bias=False, device="meta")
         layer.weight = weight
-        if name != "bf16" or not device.is_gpu:
+        if name != DTYPE_NAMES[x.dtype]:
             precision = convert(layer, name)
             _both_passes(layer, [x], [weight], grad)()
             precision.commit()  # so that the delayed scales have a history
     if peer.installed():
-        layers[peer.NAME] = peer.linear(weight, device)
+        layers[peer.NAME] = rival(weight, device)
     prepare = partial(torch.compile, dynamic=False) if compiled else lambda layer: layer
     return {name: _both_passes(prepare(layer), [x], [weight], grad) for name, layer in layers.items()}
 

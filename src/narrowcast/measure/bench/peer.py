@@ -1,4 +1,4 @@
-"""torchao's per-tensor FP8, put to the same work as ours. It emulates wherever we do."""
+"""torchao's per-tensor FP8 and its MXFP8, put to the same work as ours. It emulates wherever we do."""
 
 from importlib.util import find_spec
 
@@ -33,6 +33,16 @@ def linear(weight: nn.Parameter, device: Device) -> nn.Module:
     layer.weight = weight
     config = Float8LinearConfig(emulate=device.why_not_recipe(RECIPES["fp8"]) is not None)
     return convert_to_float8_training(layer, config=config)
+
+
+def mxfp8_linear(weight: nn.Parameter, device: Device) -> nn.Module:
+    from torchao.prototype.moe_training.mxfp8_linear import MXFP8Linear
+    from torchao.quantization.quantize_.common import KernelPreference
+
+    kernels = KernelPreference.EMULATED if device.why_not_recipe(RECIPES["mxfp8"]) else KernelPreference.AUTO
+    layer = MXFP8Linear(weight.shape[1], weight.shape[0], bias=False, device="meta", kernel_preference=kernels)
+    layer.weight = weight
+    return layer
 
 
 class _Group(nn.Module):

@@ -23,6 +23,8 @@ from narrowcast.train.process import engine, set_up
 
 WIDTHS = (512, 1024, 2048, 4096, 8192)
 TOKENS_ON_GPU, TOKENS_ON_CPU = 16_384, 128
+RECIPES_ON_CPU = (2048, 1024)
+"""Tokens, and width."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,8 @@ def _cases(device: Device, bodies: Sequence[str], size: str | None) -> Iterator[
 
     yield from (Case("cast", f"{tokens}×{width}", partial(cases.cast, device, tokens, width)) for width in WIDTHS[::2])
     yield from (linear(*shape) for shape in [(2048, 256, 1024), *squares])
+    count, width = (tokens, WIDTHS[-2]) if device.is_gpu else RECIPES_ON_CPU
+    yield Case("recipes", f"{width}×{width}, {count} tokens, eager", partial(cases.recipes, device, count, width))
     for contract in contracts:
         if len(cases.attention_kinds(contract)) > 1:
             yield Case("attention", f"{contract.body} {contract.size}", partial(cases.attention, contract))

@@ -1,0 +1,208 @@
+"""The cast with a scale for each row or block: one read of a tile gives both orientations, packed, and their scales.
+
+Where a scale depends on more than a tile (a row's, or NVFP4's second level), the same kernel first runs to measure.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from narrowcast.backends.cuda.cast import ALIGNMENT, INFINITY_BITS, load_tile, magnitude_bits, scale_for
+from narrowcast.backends.cuda.launch import launch, tiles
+from narrowcast.backends.cuda.rounding import clamped, noise_at, round_to_grid
+from narrowcast.casts import ROW, Cast, cast_of
+from narrowcast.formats import E4M3
+from narrowcast.opaque import opaque
+from narrowcast.quant import hadamard
+from narrowcast.quant.blocks import MIN_TENSOR_SCALE, SCALE_DTYPES, exponent_offset, padded_length
+from narrowcast.quant.rounding import DTYPES
+
+SCALE_TILE = 128
+"""Blackwell's matmuls read 8-bit scales in tiles of so many rows by 4 blocks."""
+
+_SIGNS, _MIN_TENSOR_SCALE = tl.constexpr(hadamard.SIGNS), tl.constexpr(MIN_TENSOR_SCALE)
+_E4M3_LEAST, _E4M3_LARGEST = tl.constexpr(E4M3.min_normal), tl.constexpr(E4M3.max)
+
+
+@triton.jit
+def _rotated(values: tl.tensor, source: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    i, j = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    parity = (i & j) ^ ((i & j) >> 2)
+    matrix = tl.where(((parity ^ (parity >> 1) ^ (_SIGNS >> i)) & 1) == 1, -0.25, 0.25)
+    groups = tl.reshape(values, (TILE * TILE // 16, 16))
+    if source.dtype.element_ty == tl.bfloat16:  # exact, and on the tensor cores
+        groups, matrix = groups.to(tl.bfloat16), matrix.to(tl.bfloat16)
+    return tl.reshape(tl.dot(groups, matrix, input_precision="ieee"), (TILE, TILE))
+
+
+@triton.jit
+def _scales(
+    amax: tl.tensor, outer: tl.tensor, SCALE: tl.constexpr, LARGEST: tl.constexpr, OFFSET: tl.constexpr
+) -> tl.tensor:
+    """The twin of `quant.blocks._scales`: what to store, and what to multiply by."""
+    if OFFSET is not None:
+        exponent = tl.minimum(tl.maximum((amax + OFFSET) >> 23, 1 if SCALE == "pow2" else 0), 254)
+        reciprocal = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+        if SCALE == "pow2":
+            stored = tl.where(amax < INFINITY_BITS, (exponent << 23).to(tl.float32, bitcast=True), float("nan"))
+        else:
+            stored = tl.where(amax < INFINITY_BITS, exponent, 255).to(tl.uint8)
+    elif SCALE == "fp32":
+        scale = scale_for(amax, LARGEST)
+        stored, reciprocal = tl.where(amax < INFINITY_BITS, scale, float("nan")), tl.div_rn(1.0, scale)
+    else:
+        scale = clamped(tl.div_rn(scale_for(amax, LARGEST), outer), _E4M3_LEAST, _E4M3_LARGEST).to(tl.float8e4nv)
+        stored = tl.where(amax < INFINITY_BITS, scale.to(tl.uint8, bitcast=True), 0x7F).to(tl.uint8)
+        reciprocal = tl.div_rn(tl.div_rn(1.0, outer), scale.to(tl.float32))
+    return stored, reciprocal
+
+
+@triton.jit
+def _write(
+    values: tl.tensor, noise: tl.tensor, data: tl.tensor, scales: tl.tensor, outer_scales: tl.tensor,
+    amaxes: tl.tensor, matrix: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor,
+    FORM: tl.constexpr, SCALE: tl.constexpr, OFFSET: tl.constexpr, LENGTH: tl.constexpr, SQUARE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One orientation, with blocks along the last axis. `height` and `width` are the padded ones."""
+    LARGEST: tl.constexpr = FORM[0]
+    SPAN: tl.constexpr = LENGTH if LENGTH > 0 else TILE
+    BLOCKS: tl.constexpr = TILE // SPAN
+    rows, blocks = top + tl.arange(0, TILE)[:, None], left // SPAN + tl.arange(0, BLOCKS)[None, :]
+    grouped = tl.reshape(values, (TILE, BLOCKS, SPAN))
+    if LENGTH == 0:
+        amax = tl.load(amaxes + matrix * height + rows, rows < height, other=0)
+    else:
+        amax = tl.max(magnitude_bits(grouped), axis=2)
+    if SQUARE:  # each row still gets a scale of its own, since that is what the matmuls read
+        shared = tl.max(tl.reshape(amax, (BLOCKS, SPAN, BLOCKS)), axis=1)[:, None, :]
+        amax = tl.reshape(tl.broadcast_to(shared, (BLOCKS, SPAN, BLOCKS)), (TILE, BLOCKS))
+    outer = tl.full((), 1.0, tl.float32)
+    if SCALE == "e4m3_two_level":
+        outer = scale_for(tl.load(amaxes + matrix), LARGEST * _E4M3_LARGEST)
+        outer = tl.where(outer < _MIN_TENSOR_SCALE, _MIN_TENSOR_SCALE, outer)
+        tl.store(outer_scales + matrix, outer, top + left == 0)
+    stored, reciprocal = _scales(amax, outer, SCALE, LARGEST, OFFSET)
+
+    if stored.dtype == tl.uint8:
+        down, across = tl.cdiv(height, 128), tl.cdiv(width, 4 * SPAN)
+        tile = (matrix * down + rows // 128) * across + blocks // 4
+        tl.store(scales + tile * 512 + rows % 32 * 16 + rows // 32 % 4 * 4 + blocks % 4, stored, blocks < 4 * across)
+    else:
+        across = 1 if LENGTH == 0 else width // SPAN
+        tl.store(scales + (matrix * height + rows) * across + blocks, stored, (rows < height) & (blocks < across))
+
+    scaled = clamped(tl.reshape(grouped * reciprocal[:, :, None], (TILE, TILE)), -LARGEST, LARGEST)
+    if noise is not None or data.dtype.element_ty == tl.uint8:
+        scaled = round_to_grid(scaled, noise, FORM[1], FORM[2])
+    if data.dtype.element_ty == tl.uint8:
+        size = tl.abs(scaled)  # one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6
+        codes = (tl.where(size < 2, size * 2, tl.minimum(size + 2, 7)).to(tl.int32) & 7) | tl.where(scaled < 0, 8, 0)
+        low, high = tl.split(tl.reshape(codes, (TILE, TILE // 2, 2)))
+        elements, columns, width = low | (high << 4), left // 2 + tl.arange(0, TILE // 2)[None, :], width // 2
+    else:
+        elements, columns = scaled, left + tl.arange(0, TILE)[None, :]
+    inside = (rows < height) & (columns < width)
+    tl.store(data + (matrix * height + rows) * width + columns, elements.to(data.dtype.element_ty), inside)
+
+
+@triton.jit
+def _measure(
+    values: tl.tensor, amaxes: tl.tensor, matrix: tl.tensor, top: tl.tensor, height: tl.tensor,
+    LENGTH: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    if LENGTH == 0:
+        rows = top + tl.arange(0, TILE)
+        tl.atomic_max(amaxes + matrix * height + rows, tl.max(magnitude_bits(values), 1), rows < height, sem="relaxed")
+    else:
+        tl.atomic_max(amaxes + matrix, tl.max(magnitude_bits(values)), sem="relaxed")
+
+
+@triton.jit
+def block_cast_kernel(
+    x: tl.tensor, by_rows: tl.tensor, row_scales: tl.tensor, row_outer: tl.tensor, row_amaxes: tl.tensor,
+    by_columns: tl.tensor, column_scales: tl.tensor, column_outer: tl.tensor, column_amaxes: tl.tensor,
+    key: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor,
+    matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    padded_height: tl.tensor, padded_width: tl.tensor,
+    MEASURE: tl.constexpr, HADAMARD: tl.constexpr, FORM: tl.constexpr, SCALE: tl.constexpr, OFFSET: tl.constexpr,
+    LENGTH: tl.constexpr, SQUARE: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    source, rows, columns = load_tile(
+        x + matrix * matrix_stride, tile, across, height, width, row_stride, column_stride, TILE, TILE
+    )
+    top, left = (tile // across).to(tl.int64) * TILE, (tile % across).to(tl.int64) * TILE
+    for turned in tl.static_range(by_rows is None, 1 + (by_columns is not None)):
+        values = tl.trans(source) if turned else source
+        if HADAMARD:
+            values = _rotated(values, x, TILE)
+        noise = None
+        if key is not None and not MEASURE:
+            noise = noise_at((matrix * height + rows) * width + columns, tl.load(key), tl.load(key + 1), -1 - turned)
+            noise = tl.where((rows < height) & (columns < width), noise, 0)
+            noise = tl.trans(noise) if turned else noise
+        if MEASURE and turned:
+            _measure(values, column_amaxes, matrix, left, padded_width, LENGTH, TILE)
+        elif MEASURE:
+            _measure(values, row_amaxes, matrix, top, padded_height, LENGTH, TILE)
+        elif turned:
+            _write(values, noise, by_columns, column_scales, column_outer, column_amaxes, matrix, left, top,
+                   padded_width, padded_height, FORM, SCALE, OFFSET, LENGTH, SQUARE, TILE)  # fmt: skip
+        else:
+            _write(values, noise, by_rows, row_scales, row_outer, row_amaxes, matrix, top, left,
+                   padded_height, padded_width, FORM, SCALE, OFFSET, LENGTH, SQUARE, TILE)  # fmt: skip
+
+
+@opaque("cast_blocks")
+def cast_blocks(x: Tensor, spec: str, key: Tensor | None, rows: bool, columns: bool) -> list[Tensor]:
+    """For each orientation that is asked for, the padded elements, the scales and the tensor's scale (or nothing).
+
+    x: [rows, columns] or [experts, rows, columns], with any strides.
+    """
+    cast, (*stack, height, width) = cast_of(spec), x.shape
+    multiple = max(cast.block[1], ALIGNMENT * 8 // cast.element.bits)
+    padded = padded_length(height, multiple), padded_length(width, multiple)
+    ways = [_outputs(x, cast, *padded) if rows else None, _outputs(x, cast, *padded[::-1]) if columns else None]
+
+    # Tiled scales are padded further than the elements, and all of them must be written.
+    tile, reach = max(cast.block[1], 64), SCALE_TILE if cast.scale in SCALE_DTYPES else 1
+    down, across = (tiles(padded_length(side, reach), tile) for side in padded)
+    pointers = [_as_pointer(tensor, n) for way in ways for n, tensor in enumerate(way or [None] * 4)]
+    geometry = (across, height, width, x.stride(0) if stack else 0, x.stride(-2), x.stride(-1), *padded)
+    form = cast.element
+    options: dict[str, Any] = {
+        "HADAMARD": cast.hadamard, "FORM": (form.max, form.mantissa_bits, form.min_normal), "SCALE": cast.scale,
+        "OFFSET": exponent_offset(cast), "LENGTH": cast.block[1], "SQUARE": cast.block[0] > 1,
+        "TILE": tile, "num_warps": tile // 8,
+    }  # fmt: skip
+    for measure in (True, False) if _needs_measuring(cast) else (False,):
+        grid, given = (down * across, stack[0] if stack else 1), key if cast.stochastic else None
+        launch(block_cast_kernel, grid, x, *pointers, given, *geometry, MEASURE=measure, **options)
+    return [tensor for way in ways if way for tensor in way[:3] if tensor is not None]
+
+
+def _needs_measuring(cast: Cast) -> bool:
+    return cast.block == ROW or cast.scale == "e4m3_two_level"
+
+
+def _outputs(x: Tensor, cast: Cast, height: int, width: int) -> list[Tensor | None]:
+    """Room for one orientation's elements, scales, tensor scale and measured amaxes."""
+    stack, length = x.shape[:-2], cast.block[1] or width
+    data = x.new_empty(*stack, height, width * cast.element.bits // 8, dtype=DTYPES.get(cast.element.name, torch.uint8))
+    if cast.scale in SCALE_DTYPES:
+        shape = (*stack, tiles(height, SCALE_TILE), tiles(width, 4 * length), 32, 4, 4)
+        scales = x.new_empty(shape, dtype=SCALE_DTYPES[cast.scale])
+    else:
+        scales = x.new_empty(*stack, height, width // length, dtype=torch.float32)
+    outer = x.new_empty(*stack, 1, 1, dtype=torch.float32) if cast.scale == "e4m3_two_level" else None
+    measured = (*stack, height if cast.block == ROW else 1)
+    return [data, scales, outer, x.new_zeros(measured, dtype=torch.int32) if _needs_measuring(cast) else None]
+
+
+def _as_pointer(tensor: Tensor | None, place: int) -> Tensor | None:
+    """Triton has no E8M0, so 8-bit scales go as bytes."""
+    return tensor.view(torch.uint8) if tensor is not None and place == 1 and tensor.element_size() == 1 else tensor

@@ -1,0 +1,31 @@
+"""PyTorch's scaled matmuls for row scales and for Blackwell's block scales."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowcast.opaque import opaque
+
+KINDS = ("row", "mxfp8", "nvfp4")
+"""The others need a particular CUDA or a particular build of PyTorch, so they go to the kernel in `grouped`."""
+
+
+@opaque("scaled_matmul")
+def scaled_matmul(
+    kind: str, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, outer: Tensor | None,
+    dtype: torch.dtype, fast: bool,
+) -> Tensor:  # fmt: skip
+    """a × bᵀ, padding and all. `outer` is the product of NVFP4's tensor scales."""
+    if kind == "row":  # whose kernel writes BF16 only
+        return torch._scaled_mm(a, b.T, a_scales, b_scales.view(1, -1), out_dtype=torch.bfloat16, use_fast_accum=fast)
+    a_scales, b_scales = a_scales.flatten(), b_scales.flatten()
+    if kind == "mxfp8":
+        return torch._scaled_mm(a, b.T, a_scales, b_scales, out_dtype=dtype)
+    one = a.new_ones(1, dtype=torch.float32)
+    levels = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
+    layouts = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
+    return F.scaled_mm(
+        a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2).T,
+        [a_scales, one if outer is None else outer.view(1)], levels, [b_scales, one], levels, layouts, layouts,
+        output_dtype=dtype,
+    )  # fmt: skip

@@ -1,0 +1,153 @@
+"""The optimizer: its groups, its state, and which update each parameter gets."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw as stock_adamw
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from narrowcast.backends import device as devices
+from narrowcast.backends.select import narrow_adamw
+from narrowcast.errors import InputError, one_of
+from narrowcast.quant.moments import Moment, Step
+from narrowcast.quant.noise import key_for, noise
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+_SHORTEST_ROW, _SHORTEST_VECTOR = 32, 4096
+
+
+class AdamW(Optimizer):
+    """AdamW, with its moments in `fp32`, `bf16` or block-scaled `fp8`.
+
+    A BF16 parameter is updated in FP32 and rounded back stochastically, so it needs no master copy. `moments` and
+    `seed`, which decides the rounding, can differ by parameter group. FP32 throughout is PyTorch's own fused AdamW.
+    """
+
+    # A GradScaler then sets `grad_scale` and `found_inf` on the optimizer, which reads them on the device.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        moments: str = "fp32",
+        seed: int = 0,
+    ) -> None:
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings | {"moments": moments, "seed": seed})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        _check(self.defaults | param_group)
+        super().add_param_group(param_group)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        everything = ((p, group) for group in self.param_groups for p in group["params"])
+        due = [(place, p, group) for place, (p, group) in enumerate(everything) if p.grad is not None]
+        for _, p, group in due:  # so that a refusal comes before any change
+            self.prepare(p, group)
+        for group in self.param_groups:
+            own = [(place, p) for place, p, its in due if its is group]
+            self._step_stock([p for _, p in own if self._is_stock(p)], group)
+            self._step_narrow([(place, p) for place, p in own if not self._is_stock(p)], group)
+        return loss
+
+    def moments(self, p: Tensor) -> tuple[Moment, Moment]:
+        """A parameter's first and second moment as stored. Their `read()` gives the values."""
+        state = self.state[p]
+        first, second = (Moment(state[name], state.get(f"{name}_scale"), name == MOMENTS[1]) for name in MOMENTS)
+        return first, second
+
+    def prepare(self, p: Tensor, group: dict[str, Any]) -> None:
+        """Give `p` its state, in its group's format. State in another format is converted."""
+        if p.dtype not in (torch.float32, torch.bfloat16) or (p.grad is not None and p.grad.is_sparse):
+            found = "sparse gradients" if p.dtype in (torch.float32, torch.bfloat16) else p.dtype
+            raise InputError(f"nc.AdamW takes FP32 or BF16 parameters with dense gradients, not {found}.")
+        state, dtype = self.state[p], moment_dtype(p, group["moments"])
+        if state and state[MOMENTS[0]].dtype == dtype:
+            return
+        state.setdefault("step", torch.zeros((), dtype=torch.float32, device=p.device))
+        for name, old in zip(MOMENTS, self.moments(p) if MOMENTS[0] in state else (None, None), strict=True):
+            new = Moment.zeros(p.detach(), dtype, name == MOMENTS[1])
+            if old is not None:
+                new.write(old.read(), noise(p.new_zeros(2, dtype=torch.int32), p.shape, new.second))
+            state.pop(f"{name}_scale", None)
+            state |= {name: new.data} | ({} if new.scale is None else {f"{name}_scale": new.scale})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """It takes `torch.optim.AdamW`'s state too. PyTorch's own loading would cast all to the weights' dtype."""
+        if len(state_dict["param_groups"]) != len(self.param_groups):
+            raise InputError(f"This state has {len(state_dict['param_groups'])} parameter groups, not as many as here.")
+        pairs = list(zip(self.param_groups, state_dict["param_groups"], strict=True))
+        groups = [{key: ours[key] for key in self.defaults} | theirs for ours, theirs in pairs]
+        states = {}
+        for ours, theirs in pairs:
+            _check(ours | theirs)
+            for p, number in zip(ours["params"], theirs["params"], strict=False):
+                if not (saved := state_dict["state"].get(number)):
+                    continue
+                if "step" not in saved or any(name not in saved or saved[name].shape != p.shape for name in MOMENTS):
+                    raise InputError(f"The state of parameter {number} is not AdamW's for a shape of {tuple(p.shape)}.")
+                states[p] = {name: torch.as_tensor(value).to(p.device, copy=True) for name, value in saved.items()}
+                states[p]["step"] = states[p]["step"].float()
+        super().load_state_dict(state_dict | {"state": {}, "param_groups": groups})
+        self.state.update(states)
+
+    def _is_stock(self, p: Tensor) -> bool:
+        return p.dtype == self.state[p][MOMENTS[0]].dtype == torch.float32
+
+    def _step_stock(self, params: list[Tensor], group: dict[str, Any]) -> None:
+        first, second, steps = ([self.state[p][name] for p in params] for name in (*MOMENTS, "step"))
+        stock_adamw(
+            params, [p.grad for p in params if p.grad is not None], first, second, [], steps, fused=True,
+            grad_scale=getattr(self, "grad_scale", None), found_inf=getattr(self, "found_inf", None),
+            beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"], weight_decay=group["weight_decay"],
+            eps=group["eps"], amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+    def _step_narrow(self, placed: list[tuple[int, Tensor]], group: dict[str, Any]) -> None:
+        for device in dict.fromkeys(p.device for _, p in placed):
+            here, update = [(n, p) for n, p in placed if p.device == device], narrow_adamw(devices.describe(device))
+            grad_scale, found_inf = (_on(device, getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
+            numbers = [self.state[p]["step"] for _, p in here]
+            torch._foreach_add_(numbers, 1.0 if found_inf is None else (found_inf == 0).float())
+            settings = (float(group["lr"]), *map(float, group["betas"]), group["eps"], group["weight_decay"])
+            for (place, p), number in zip(here, numbers, strict=True):
+                step = Step(*settings, key_for(group["seed"], place), number, grad_scale, found_inf)  # type: ignore[call-arg,arg-type]
+                assert p.grad is not None
+                update(p.detach(), p.grad, *self.moments(p), step)
+                torch.autograd.graph.increment_version(p)  # a kernel leaves no trace of its own
+
+
+def moment_dtype(p: Tensor, moments: str) -> torch.dtype:
+    """In FP8, scales would outweigh the saving on short rows, and small vectors such as gains are not worth a risk."""
+    shortest = _SHORTEST_ROW if p.ndim > 1 else _SHORTEST_VECTOR
+    small = p.ndim == 0 or p.numel() == 0 or p.shape[-1] < shortest
+    return torch.float32 if moments == "fp8" and small else MOMENT_DTYPES[one_of("moments", moments, MOMENT_DTYPES)]
+
+
+def _on(device: torch.device, scalar: Tensor | None) -> Tensor | None:
+    return None if scalar is None else scalar.to(device, torch.float32, non_blocking=True).view(())
+
+
+def _check(group: dict[str, Any]) -> None:
+    one_of("moments", group["moments"], MOMENT_DTYPES)
+    for name in ("lr", "eps", "weight_decay"):
+        if not isinstance(group[name], int | float | Tensor) or not 0 <= group[name] < math.inf:
+            raise InputError(f"{name} should be a number from 0 up, not {group[name]!r}.")
+    betas = group["betas"]
+    if not isinstance(betas, tuple | list) or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise InputError(f"betas should be two numbers from 0 to below 1, not {betas!r}.")
+    for name in ("amsgrad", "maximize"):
+        if group.get(name):
+            raise InputError(f"nc.AdamW has no {name}.")

@@ -1,0 +1,100 @@
+"""Adam's moments in their stored formats, and the update that defines the numbers for narrow state.
+
+Whatever is stored narrow is rounded stochastically. Rounded to nearest, a change below half a step is lost every time,
+and a BF16 second moment at β2 = 0.999 would never decay.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowcast.formats import E4M3
+from narrowcast.quant.noise import STRIDE, noise
+from narrowcast.quant.quantized import widen
+from narrowcast.quant.rounding import DTYPES, round_to_bf16, round_to_grid
+from narrowcast.quant.scaling import scale_for
+
+BLOCK = 256
+"""So many FP8 moments along the last axis share an FP32 scale."""
+LEAST_ELEMENT = E4M3.min_normal * 2.0**-E4M3.mantissa_bits
+
+
+@dataclass(frozen=True)
+class Moment:
+    """In FP8 a second moment is kept as its square root, which has the first moment's range and not twice that."""
+
+    data: Tensor
+    scale: Tensor | None
+    second: bool
+
+    @classmethod
+    def zeros(cls, like: Tensor, dtype: torch.dtype, second: bool) -> "Moment":
+        data = torch.zeros_like(like, dtype=dtype)
+        if dtype != DTYPES["e4m3"]:
+            return cls(data, None, second)
+        return cls(data, like.new_zeros(*like.shape[:-1], -(-like.shape[-1] // BLOCK), dtype=torch.float32), second)
+
+    def read(self) -> Tensor:
+        """A copy in FP32."""
+        if self.scale is None:
+            return self.data.to(torch.float32, copy=True)
+        values = _joined(_blocks(widen(self.data, "e4m3", torch.float32)) * self.scale[..., None], self.data)
+        return values.square_() if self.second else values
+
+    def write(self, values: Tensor, bits: Tensor) -> None:
+        if self.scale is None:
+            self.data.copy_(round_to_bf16(values, bits) if self.data.dtype == torch.bfloat16 else values)
+            return
+        blocks = _blocks(values.sqrt() if self.second else values)
+        amax = blocks.abs().amax(-1)
+        self.scale.copy_(torch.where(amax < torch.inf, scale_for(amax, E4M3.max), torch.nan))
+        # A second moment that reached zero beside a first that did not would make the next update enormous.
+        least = LEAST_ELEMENT if self.second else -E4M3.max
+        elements = _joined((blocks * self.scale.reciprocal()[..., None]).clamp_(least, E4M3.max), values)
+        self.data.copy_(round_to_grid(elements, E4M3, bits))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One parameter's step. The tensors are FP32 scalars on its device, so that the host never waits."""
+
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    key: list[int]
+    number: Tensor
+    """Of this step, from 1."""
+    grad_scale: Tensor | None
+    """What the gradient is divided by."""
+    found_inf: Tensor | None
+    """Unless it is 0, nothing changes."""
+
+
+def adamw(weight: Tensor, grad: Tensor, first: Moment, second: Moment, step: Step) -> None:
+    if step.found_inf is not None and step.found_inf:
+        return
+    key = torch.tensor(step.key, dtype=torch.int32, device=weight.device) + step.number.int() * STRIDE
+    g = grad.float() if step.grad_scale is None else grad.float() / step.grad_scale
+    m, v = first.read().lerp_(g, 1 - step.beta1), second.read().mul_(step.beta2).addcmul_(g, g, value=1 - step.beta2)
+    unbias1, unbias2 = ((1 - beta ** step.number.double()).float() for beta in (step.beta1, step.beta2))
+    denominator = (v / unbias2).sqrt_().add_(step.eps).mul_(unbias1)
+    stepped = (weight.float() * (1 - step.lr * step.weight_decay)).addcdiv_(m, denominator, value=-step.lr)
+    for salt, (stored, values) in enumerate([(Moment(weight, None, False), stepped), (first, m), (second, v)]):
+        if stored.data.dtype == torch.float32:
+            stored.data.copy_(values)
+        else:
+            stored.write(values, noise(key, weight.shape, salt))
+
+
+def _blocks(x: Tensor) -> Tensor:
+    if x.shape[-1] <= BLOCK:
+        return x[..., None, :]
+    return F.pad(x, (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
+
+
+def _joined(blocks: Tensor, like: Tensor) -> Tensor:
+    return blocks.flatten(-2)[..., : like.shape[-1]]

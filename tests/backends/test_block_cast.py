@@ -1,0 +1,67 @@
+"""The Triton block cast gives the emulated backend's elements and scales."""
+
+import pytest
+import torch
+from torchao.prototype.mx_formats.utils import to_blocked
+
+from narrowcast.backends.cuda.backend import Cuda
+from narrowcast.backends.cuda.launch import recorded_launches
+from narrowcast.backends.emulated import Emulated
+from narrowcast.recipes import RECIPES, recipe_named
+
+NATIVE = ["fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp8+floor", "mxfp4", "nvfp4", "nvfp4+no_two_level"]
+CASTS = {cast.label: cast for name in NATIVE for cast in recipe_named(name).casts.values()}
+CUDA, KEY = Cuda(bf16=True, wide_tiles=True), [-12345, 2**31 - 1]
+
+
+def check(x, cast):
+    key = torch.tensor(KEY, dtype=torch.int32)
+    found = CUDA.quantize(x, cast, None, True, True, key.to(x.device))
+    expected = Emulated(bf16=False).quantize(x.cpu(), cast, None, True, True, key)
+    for ours, theirs in zip(found, expected, strict=True):
+        exact = 0 if not cast.hadamard else None  # undoing the rotation sums in another order on a GPU
+        torch.testing.assert_close(ours.dequantize().cpu(), theirs.dequantize(), rtol=exact, atol=exact, equal_nan=True)
+    return found, expected
+
+
+@pytest.mark.parametrize("label", CASTS)
+@pytest.mark.parametrize("shape", [(0, 20), (17, 100), (130, 192), (2, 70, 40)])
+def test_any_shape_in_both_orientations(native, label, shape):
+    sizes = 2.0 ** torch.randint(-3, 3, (*shape[:-1], 1))
+    check((torch.randn(shape) * sizes).to(native.name, torch.bfloat16), CASTS[label])
+
+
+@pytest.mark.parametrize("label", [label for label, cast in CASTS.items() if not cast.hadamard])
+def test_fp32_strides_zeros_and_extreme_sizes(native, label):
+    x = torch.randn(50, 120, device=native.name)
+    for view in (x.T, x[3:, 1::3] * 1e-38, x * 1e30, x * 0):
+        check(view, CASTS[label])
+
+
+@pytest.mark.parametrize("label", CASTS)
+@pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
+def test_a_value_that_is_not_finite_stays_so(native, label, bad):
+    x = torch.randn(40, 40, device=native.name)
+    x[33, 5] = bad
+    rows, columns = CUDA.quantize(x, CASTS[label], None, True, True, x.new_tensor(KEY, dtype=torch.int32))
+    assert rows.dequantize()[33, 5].isnan() and columns.dequantize()[5, 33].isnan()
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "mxfp4", "nvfp4"])
+def test_the_scales_are_laid_out_as_torchao_lays_them_for_blackwell(native, recipe):
+    x = torch.randn(256, 384) * 2.0 ** torch.randint(-8, 8, (256, 384))
+    for ours, plain in zip(*check(x.to(native.name), RECIPES[recipe].input.rows), strict=True):
+        assert torch.equal(ours.scale.view(torch.uint8).flatten().cpu(), to_blocked(plain.scale.view(torch.uint8)))
+        assert ours.data.nbytes == x.numel() * ours.cast.element.bits // 8
+
+
+def test_offsets_past_two_to_the_31(native):
+    x = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=native.name).as_strided((3, 64), (2**30, 1))
+    check(x.copy_(torch.randn(3, 64)), RECIPES["nvfp4"].grad.rows)
+
+
+@pytest.mark.parametrize(("recipe", "count"), [("mxfp8", 1), ("fp8_blockwise", 1), ("fp8_rowwise", 2), ("nvfp4", 2)])
+def test_both_orientations_take_one_launch_and_one_more_to_measure(recipe, count):
+    with recorded_launches() as launches:
+        CUDA.quantize(torch.empty(256, 256, device="meta"), RECIPES[recipe].weight.rows, None, True, True)
+    assert len(launches) == count
