@@ -27,7 +27,7 @@ class Comparison:
     """A negative control shows that the gate can fail."""
 
 
-_WITHOUT = ("no_two_level", "no_2d", "no_stochastic", "no_hadamard", "no_wide_blocks", "no_guards")
+_WITHOUT = ("no_two_level", "no_2d", "no_stochastic", "no_hadamard", "no_wide_blocks")
 STUDIES = {
     "edge": [
         Comparison(EDGE, "linear=fp8_delayed", 0.01),
@@ -43,9 +43,16 @@ STUDIES = {
         Comparison(SIX_BLOCKS, "linear=mxfp4"),
         Comparison(SIX_BLOCKS, "linear=nvfp4", 0.02),
         Comparison(SIX_BLOCKS, "linear=nvfp4 accumulation=1,1,1,1,1 linear_from_stage.5=nvfp4+bf16_forward"),
-        Comparison(SIX_BLOCKS, "linear=mxfp4+no_guards", 0.02, should_pass=False),
+        Comparison(SIX_BLOCKS, "linear=mxfp4+no_guards"),
     ],
-    "guards": [Comparison(SIX_BLOCKS, f"linear=nvfp4+{modifier}") for modifier in _WITHOUT],
+    "guards": [
+        *(Comparison(SIX_BLOCKS, f"linear=nvfp4+{modifier}") for modifier in _WITHOUT),
+        Comparison(SIX_BLOCKS, "linear=nvfp4+no_guards", 0.02, should_pass=False),
+    ],
+    "pretrained": [
+        Comparison(f"model={name} steps=30 holdout_tokens=4096 health_every=0", "linear=fp8_rowwise", 0.01)
+        for name in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    ],
     "memory": [
         Comparison(SIX_BLOCKS, change, 0.01)
         for change in ("activations=fp8", "moments=bf16", "moments=fp8", "moments=fp8 weights=bf16")
@@ -60,7 +67,7 @@ def narrowcast(*arguments: str) -> dict:
 
 
 @cache
-def run(corpus: str, seed: int, settings: str) -> tuple[float, float]:
+def run(corpus: str, seed: int, settings: str) -> tuple[float, str]:
     """The validation loss, and the share of the matmul weights that the audit observed to run narrow."""
     flags = ["--data", corpus, *(w for x in f"size=tiny seed={seed} {settings}".split() for w in ("--set", x))]
     with tempfile.TemporaryDirectory() as out:
@@ -68,7 +75,8 @@ def run(corpus: str, seed: int, settings: str) -> tuple[float, float]:
         observed = narrowcast("audit", out)["fields"]["precision"]["observed"]
         sizes = {s["name"]: s["parameters"] for s in json.loads(Path(out, "contract.json").read_bytes())["sites"]}
     print(f"seed {seed}, {settings}: {loss:.4f}", file=sys.stderr, flush=True)
-    return loss, sum(n for name, n in sizes.items() if recipe_named(observed[name]).narrow) / sum(sizes.values())
+    narrow, total = sum(n for name, n in sizes.items() if recipe_named(observed[name]).narrow), sum(sizes.values())
+    return loss, f"{narrow / total:.0%} narrow ({narrow / (total - sizes['lm_head']):.1%} without the head)"
 
 
 def main() -> int:
@@ -81,12 +89,13 @@ def main() -> int:
     for pair in (pair for study in given.study for pair in STUDIES[study]):
         ours = [run(given.corpus, seed, f"{pair.baseline} {pair.change}") for seed in range(given.seeds)]
         gaps = [loss / run(given.corpus, seed, pair.baseline)[0] - 1 for seed, (loss, _) in enumerate(ours)]
-        gap, margin = statistics.fmean(gaps), stats.sem(gaps) * stats.t.ppf(0.975, given.seeds - 1)
+        gap = statistics.fmean(gaps)
+        margin = stats.sem(gaps) * stats.t.ppf(0.975, len(gaps) - 1) if len(gaps) > 1 else float("inf")
         surprise = pair.gate is not None and (gap <= pair.gate) != pair.should_pass
         surprises += surprise
         print(
             f"{pair.change}: {gap:+.2%} (95% interval {gap - margin:+.2%} to {gap + margin:+.2%}; seeds from "
-            f"{min(gaps):+.2%} to {max(gaps):+.2%}), {ours[0][1]:.0%} narrow{', UNEXPECTED' if surprise else ''}",
+            f"{min(gaps):+.2%} to {max(gaps):+.2%}), {ours[0][1]}{', UNEXPECTED' if surprise else ''}",
             flush=True,
         )
     return min(surprises, 1)

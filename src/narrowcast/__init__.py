@@ -7,15 +7,17 @@ from narrowcast.casts import Cast
 from narrowcast.errors import CheckError, InputError, NarrowcastError
 from narrowcast.recipes import Recipe, recipe
 from narrowcast.sites import Site
+from narrowcast.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from narrowcast.measure.tune.probe import probe
+    from narrowcast.measure.tune.tune import tune
     from narrowcast.nn.convert import convert
     from narrowcast.nn.precision import Precision
     from narrowcast.optim.adamw import AdamW
     from narrowcast.quant.quantized import Quantized, quantize
     from narrowcast.quant.rounding import cast
 
-__version__ = "0.1.0"
 __all__ = [
     "AdamW",
     "Cast",
@@ -28,8 +30,10 @@ __all__ = [
     "Site",
     "cast",
     "convert",
+    "probe",
     "quantize",
     "recipe",
+    "tune",
 ]
 
 # These need torch, which takes seconds to import: `narrowcast --help` should not wait for it.
@@ -39,7 +43,9 @@ _LAZY = {
     "Quantized": "quant.quantized",
     "cast": "quant.rounding",
     "convert": "nn.convert",
+    "probe": "measure.tune.probe",
     "quantize": "quant.quantized",
+    "tune": "measure.tune.tune",
 }
 
 

@@ -67,6 +67,11 @@ class Cast:
         return self.scale if self.scale in ("none", "delayed") else "current"
 
     @property
+    def measured_first(self) -> bool:
+        """Whether a scale depends on more than a small tile, so that the tensor must be read twice."""
+        return self.scale == "e4m3_two_level" or (self.scaling == "current" and self.block[1] == 0)
+
+    @property
     def alignment(self) -> int:
         """Values this far apart along the contraction may affect each other's rounding, short of a whole axis."""
         return max(self.block[1], HADAMARD_POINTS if self.hadamard else 1)
@@ -89,7 +94,7 @@ class Cast:
         """What `cast_of` reads. An operator in a compiled graph can take a string, but no object."""
         return f"{self.element.name} {self.scale} {self.block[0]} {self.block[1]} {self.rounding} {self.hadamard}"
 
-    def changed(self, **changes: Any) -> "Cast":
+    def changed(self, /, **changes: Any) -> "Cast":
         """With some fields replaced. Across the line between narrow and wide, the others start afresh."""
         for name in changes:
             one_of("field of a cast", name, vars(self))

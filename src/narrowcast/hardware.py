@@ -6,19 +6,13 @@ from narrowcast.attentions import ATTENTIONS, AttentionKind
 from narrowcast.casts import ROW, Cast
 from narrowcast.errors import InputError, one_of
 from narrowcast.formats import BF16, E2M1, E4M3, E5M2, FP16
+from narrowcast.gpus import gpu_of
 from narrowcast.recipes import RECIPES, Recipe
 
 BACKENDS = ("auto", "native", "emulated")
 FP8_CAPABILITY, MX_CAPABILITY = (8, 9), (10, 0)
 MICROSCALED = ("mxfp8", "mxfp4", "nvfp4")
 EMULATED_SINCE = "emulated, since "
-
-# Dense BF16 TFLOP/s from NVIDIA's data sheets, by a part of the device's name. The first match counts.
-_PEAKS = {
-    "GB200": 2500, "B200": 2250, "B300": 2250, "H100 PCIe": 756, "H100 80GB HBM3": 989, "H200": 989,
-    "A100": 312, "L40S": 362, "RTX 4090": 165, "RTX 5090": 210,
-}  # fmt: skip
-_LESSER_PARTS = ("NVL", "MIG", "Laptop", "RTX A")
 
 
 def matmul_kind(a: Cast, b: Cast) -> str | None:
@@ -62,9 +56,8 @@ class Device:
     @property
     def peak_flops(self) -> float | None:
         """In dense BF16, if this model is known."""
-        if any(word in self.model for word in _LESSER_PARTS):
-            return None
-        return next((tera * 1e12 for name, tera in _PEAKS.items() if name in self.model), None)
+        gpu = gpu_of(self.model)
+        return None if gpu is None else gpu.teraflops[0] * 1e12
 
     def why_not_recipe(self, recipe: Recipe) -> str | None:
         """Why `recipe` has no native path here; None if it has one."""
@@ -92,6 +85,8 @@ class Device:
         name, (major, minor) = (kind.upper(), MX_CAPABILITY) if kind in MICROSCALED else ("FP8", FP8_CAPABILITY)
         if self.capability is None or self.capability < (major, minor):
             return f"{name} matmuls need an NVIDIA GPU of compute capability {major}.{minor} or later"
+        if kind in MICROSCALED and self.capability[0] != 10 and self.capability != (12, 0):
+            return f"the {name} kernels are built for compute capabilities 10.x and 12.0 only"
         return self._why_no_kernels()
 
     def _why_no_kernels(self) -> str | None:

@@ -84,6 +84,12 @@ class Recipe:
         """Each expert's tokens start at a multiple of this, so that no block or rotation mixes two experts' tokens."""
         return max(self.grad.columns.alignment, self.input.columns.alignment)
 
+    @property
+    def definition(self) -> dict[str, Any]:
+        """As a config file's table."""
+        casts = {name: vars(cast) | {"element": cast.element.name} for name, cast in self.casts.items()}
+        return casts | {"wide_first": self.wide_first, "wide_last": self.wide_last}
+
     def keeps_wide(self, block: int, blocks: int) -> bool:
         return block < self.wide_first or block >= blocks - math.floor(self.wide_last * blocks + 0.5)
 

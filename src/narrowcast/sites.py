@@ -9,6 +9,8 @@ from narrowcast.hardware import EMULATED_SINCE, Device, choose_backend
 from narrowcast.recipes import RECIPES, Recipe, recipe_named
 from narrowcast.tables import table
 
+UNCONVERTED = "unconverted"
+"""In place of a backend."""
 HEAD_REASON = "the output head stays in high precision unless a rule names it"
 ROUTER_REASON = "a router stays in high precision unless a rule names it"
 
@@ -30,11 +32,13 @@ class Choice:
 
     recipe: Recipe
     reason: str = ""
+    converted: bool = True
 
     @classmethod
     def of(cls, site: Site, own: Mapping[str, Recipe]) -> "Choice":
         """The choice that led to `site`."""
-        return cls(recipe_named(site.recipe, own), site.reason.partition(EMULATED_SINCE)[0].removesuffix("; "))
+        reason = site.reason.partition(EMULATED_SINCE)[0].removesuffix("; ")
+        return cls(recipe_named(site.recipe, own), reason, site.backend != UNCONVERTED)
 
     @classmethod
     def by_default(cls, recipe: Recipe, block: int | None, blocks: int) -> "Choice":
@@ -44,6 +48,8 @@ class Choice:
         return cls(RECIPES["bf16"], _wide_block_reason(recipe))
 
     def on(self, device: Device, backend: str, name: str, parameters: int) -> Site:
+        if not self.converted:
+            return Site(name, self.recipe.name, UNCONVERTED, self.reason, parameters)
         backend, why = choose_backend(backend, self.recipe.name, device.why_not_recipe(self.recipe))
         return Site(name, self.recipe.name, backend, "; ".join(filter(None, (self.reason, why))), parameters)
 
@@ -59,9 +65,10 @@ def _wide_block_reason(recipe: Recipe) -> str:
     return f"{recipe.name} keeps the first and last blocks in BF16 unless a rule names them"
 
 
-def first_match(name: str, rules: Mapping[str, Recipe]) -> Choice | None:
+def first_match(names: Collection[str], rules: Mapping[str, Recipe]) -> Choice | None:
+    """For a site that goes by any of `names`."""
     for pattern, recipe in rules.items():
-        if fnmatchcase(name, pattern):
+        if any(fnmatchcase(name, pattern) for name in names):
             return Choice(recipe, f"rule {pattern!r}")
     return None
 
@@ -84,6 +91,6 @@ def site_table(sites: Sequence[Site], own: Mapping[str, Recipe], calls: Mapping[
         header.append("calls (output / input gradient / weight gradient)")
         rows = [[*row, calls[site.name]] for row, site in zip(rows, sites, strict=True)]
     total = sum(site.parameters for site in sites)
-    narrow = sum(s.parameters for s in sites if s.backend != "unconverted" and recipe_named(s.recipe, own).narrow)
+    narrow = sum(s.parameters for s in sites if s.backend != UNCONVERTED and recipe_named(s.recipe, own).narrow)
     share = f"{narrow:,} of {total:,} matmul weights ({narrow / max(total, 1):.1%}) have a narrow recipe."
     return "\n".join([table(header, rows), "", *(f"{mark} {reason}" for reason, mark in notes.items()), share])

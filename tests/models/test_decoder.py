@@ -12,7 +12,7 @@ from narrowcast.hardware import TARGETS
 from narrowcast.measure.rehearsal import Rehearsal
 from narrowcast.models import loss
 from narrowcast.models.decoder import Decoder
-from narrowcast.models.mlp import seat
+from narrowcast.nn.routing import seat
 
 TOKENS = torch.from_numpy(small.batch(0))
 
@@ -158,6 +158,6 @@ def test_a_large_vocabulary_never_has_all_its_logits_at_once(monkeypatch):
 def test_a_host_sync_would_fail_a_rehearsal(monkeypatch):
     rehearsal, hopper = Rehearsal("moe", {"body": "moe"}), TARGETS["sm_90"].device
     assert rehearsal.run(hopper)
-    monkeypatch.setattr("narrowcast.models.mlp.seat", lambda choices, *_: choices.max().item())
+    monkeypatch.setattr("narrowcast.nn.routing.seat", lambda choices, *_: choices.max().item())
     with pytest.raises(RuntimeError, match="meta"):
         rehearsal.run(hopper)

@@ -198,8 +198,9 @@ def test_a_compiled_native_layer_gives_the_same_bits_pass_after_pass(blackwell, 
 
 def test_the_first_and_last_blocks_stay_wide_unless_a_rule_names_them():
     blocks = nn.ModuleList(nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16)) for _ in range(20))
-    sites = nc.convert(nn.ModuleDict({"layers": blocks}), "nvfp4", rules={"layers.19.2": "nvfp4"}).sites
-    assert [site.recipe for site in sites] == ["bf16"] * 2 + ["nvfp4"] * 32 + ["bf16"] * 5 + ["nvfp4"]
+    heads = nn.ModuleList([nn.Linear(16, 16)])
+    sites = nc.convert(nn.ModuleDict({"layers": blocks, "heads": heads}), "nvfp4", rules={"layers.19.2": "nvfp4"}).sites
+    assert [site.recipe for site in sites] == ["bf16"] * 2 + ["nvfp4"] * 32 + ["bf16"] * 5 + ["nvfp4"] * 2
     assert "first and last blocks" in sites[0].reason
     assert "no list of transformer blocks" in converted("nvfp4")[1].report()
     with pytest.raises(nc.InputError, match=r"Use nvfp4\+no_wide_blocks"):

@@ -8,6 +8,8 @@ from torch import nn
 
 import narrowcast as nc
 from narrowcast.backends.cuda.adamw import fused_adamw
+from narrowcast.backends.cuda.launch import recorded_launches
+from narrowcast.hardware import TARGETS
 from narrowcast.measure.ablate.footprint import stored_bytes
 from narrowcast.quant import moments
 
@@ -155,6 +157,39 @@ def test_the_kernel_rounds_as_the_definition_does(native, stored, shape):
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(nc.InputError, match=message):
         nc.AdamW(parameters(), **options)
+
+
+def test_sliced_and_channels_last_parameters_get_the_right_update():
+    def after(kind):
+        whole, conv = torch.zeros(4, 8), parameters(shapes=[(8, 4, 3, 3)])[0]
+        run(optimizer := kind([nn.Parameter(whole[:, :4]), conv]), range(1))
+        conv.data = conv.data.contiguous(memory_format=torch.channels_last)
+        run(optimizer, range(1, 3))
+        return whole, conv
+
+    torch.testing.assert_close(after(nc.AdamW), after(torch.optim.AdamW))
+
+
+def test_a_narrow_step_never_reads_from_the_device(monkeypatch):
+    monkeypatch.setattr("narrowcast.backends.device.describe", lambda _: TARGETS["sm_90"].device)
+    p = nn.Parameter(torch.empty(8, 64, device="meta"))
+    optimizer, p.grad = nc.AdamW([p], moments="fp8"), torch.empty_like(p)
+    optimizer.found_inf, optimizer.grad_scale = torch.empty(2, device="meta")
+    with recorded_launches() as launches:
+        optimizer.step()
+    assert len(launches) == 1
+
+
+def test_hooks_see_the_state_and_pytorchs_adamw_cannot_mistake_fp8_for_its_own():
+    run(optimizer := nc.AdamW(params := parameters()[:1], moments="fp8"), range(1))
+    seen, stock = [], torch.optim.AdamW(params)
+    optimizer.register_load_state_dict_pre_hook(lambda _, given: seen.append(len(given["state"])))
+    optimizer.register_load_state_dict_post_hook(lambda loaded: seen.append(len(loaded.state)))
+    for each in (optimizer, stock):
+        each.load_state_dict(optimizer.state_dict())
+    assert seen == [1, 1]
+    with pytest.raises(KeyError):
+        stock.step()
 
 
 def test_an_fp16_parameter_is_refused_before_anything_changes():

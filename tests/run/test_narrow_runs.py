@@ -63,7 +63,7 @@ def test_the_audit_shows_each_stages_recipe_and_the_narrow_state(corpus, tmp_pat
 @pytest.mark.parametrize(
     ("target", "replacement", "named"),
     [
-        ("narrowcast.models.decoder.Decoder.enter", lambda *_: None, "from stage 2: requested fp8_delayed"),
+        ("narrowcast.models.base.Model.enter", lambda *_: None, "from stage 2: requested fp8_delayed"),
         ("narrowcast.models.projections.Blueprint.stash", lambda _: None, "saved activations: requested fp8"),
         ("narrowcast.models.mlp.swiglu", lambda gate, up, _: gate * up, "observed fp8 in 9 of 11 places"),
         ("narrowcast.optim.adamw.moment_dtype", lambda *_: torch.bfloat16, "optimizer moments: requested fp8"),
@@ -108,10 +108,11 @@ def test_a_bad_definition_is_refused(corpus, tmp_path, text, message):
 
 
 def test_a_lean_run_can_start_from_a_wide_parent_and_the_reverse(corpus, tmp_path):
-    small.train(corpus, tmp_path / "a", steps=2)
+    small.train(corpus, tmp_path / "a", *STAGES)  # which a child with a ramp of its own must not inherit
     for parent, child, weights in (("a", "b", "bf16"), ("b", "c", "fp32")):
         assert (
-            small.train(corpus, tmp_path / child, "--parent", tmp_path / parent, steps=2, weights=weights).status == 0
+            small.train(corpus, tmp_path / child, "--parent", tmp_path / parent, accumulation=1, weights=weights).status
+            == 0
         )
         assert observed(tmp_path / child)["parent"] is not None
 

@@ -6,7 +6,9 @@ they are: only the interpreter's primitives are routed through ml_dtypes.
 
 import ml_dtypes
 import numpy as np
+import triton
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -47,7 +49,7 @@ def block_scaled(data, scale, element):
 
 def mend():
     stock_cast, stock_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
-    stock_patch = interpreter._patch_lang_tensor
+    stock_patch, stock_scaled = interpreter._patch_lang_tensor, TritonSemantic.dot_scaled
 
     def cast(self, source, target, rounding=None):
         if source.dtype.scalar in NARROW or target.scalar in NARROW:
@@ -68,6 +70,9 @@ def mend():
         product = block_scaled(a.data, a_scale, a_format.name) @ block_scaled(b.data.T, b_scale, b_format.name).T
         return TensorHandle((product + total.data).astype(np.float32), tl.float32)
 
+    def with_constant_formats(self, a, a_scale, a_format, b, b_scale, b_format, *rest):
+        return stock_scaled(self, a, a_scale, tl.constexpr(a_format), b, b_scale, tl.constexpr(b_format), *rest)
+
     def patch_tensor(tensor, scope):
         stock_patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -75,5 +80,7 @@ def mend():
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
     InterpreterBuilder.binary_op, InterpreterBuilder.create_dot = binary, dot
     InterpreterBuilder.create_dot_scaled = dot_scaled
+    if triton.__version__.startswith("3.6"):  # whose interpreter hands over bare strings
+        TritonSemantic.dot_scaled = with_constant_formats
     InterpreterBuilder.get_bf16 = lambda self, value: narrowed(np.array([value], np.float32), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_tensor

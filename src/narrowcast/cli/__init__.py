@@ -12,17 +12,21 @@ from narrowcast.cli.audit import audit
 from narrowcast.cli.bench import bench
 from narrowcast.cli.doctor import doctor
 from narrowcast.cli.evidence import evidence
+from narrowcast.cli.export import export
 from narrowcast.cli.formats import formats
+from narrowcast.cli.probe import probe
 from narrowcast.cli.promote import promote
 from narrowcast.cli.report import report
 from narrowcast.cli.resolve import resolve
 from narrowcast.cli.sample import sample
 from narrowcast.cli.train import train
+from narrowcast.cli.tune import tune
 from narrowcast.errors import InputError, NarrowcastError
 from narrowcast.storage import to_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train, resolve, audit, sample, ablate, evidence, promote, report, formats, doctor, bench):
+_RUNS, _DECISIONS = (train, resolve, audit, sample, export), (ablate, probe, tune, evidence, promote, report)
+for command in (*_RUNS, *_DECISIONS, formats, doctor, bench):
     app.command()(command)
 
 

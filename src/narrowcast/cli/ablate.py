@@ -6,13 +6,12 @@ import typer
 from typer import Option
 
 from narrowcast.attentions import ATTENTIONS
-from narrowcast.cli.options import Json, answer, takes_request
+from narrowcast.cli.options import Json, answer, output_folder, takes_request
 from narrowcast.contract.bodies import BODIES
 from narrowcast.contract.request import Request
-from narrowcast.errors import InputError, one_of
+from narrowcast.errors import one_of
 from narrowcast.evidence.record import AXES, Evidence
 from narrowcast.report.ablation import as_text
-from narrowcast.text import user_path
 
 _USUAL = {
     "linear": "bf16,fp8_delayed",
@@ -39,11 +38,7 @@ def ablate(
     names = _USUAL[axis].split(",") if candidates is None else names
     every = request.asked("body", None) == "all"
     requests = [replace(request, flags=request.flags | {"body": body}) for body in BODIES] if every else [request]
-    from narrowcast.run.folder import fresh_folder
-
-    folder = user_path(request.asked("out", None) or fresh_folder("ablation").path)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is in use. An ablation needs an empty folder: choose another --out.")
+    folder = output_folder(request, "ablation")
     from narrowcast.measure.ablate.ablation import Ablation
     from narrowcast.train.signals import stop_requests
 

@@ -27,6 +27,16 @@ LedgerPath = Annotated[
 DEFAULT_LEDGER = Path(Control.model_fields["ledger"].default)
 
 
+def output_folder(request: Request, kind: str) -> Path:
+    """The request's --out if that is empty, or else a new folder under runs/."""
+    from narrowcast.run.folder import fresh_folder
+
+    folder = user_path(request.asked("out", None) or fresh_folder(kind).path)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is in use, and this needs an empty folder. Choose another --out.")
+    return folder
+
+
 def write_output(path: Path, content: bytes) -> str:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,6 +55,9 @@ def answer(as_json: bool, fields: dict[str, Any], text: str, ok: bool = True) ->
 def _request(
     config: Annotated[Path | None, Argument(help="A TOML file of settings. Flags override it.")] = None,
     body: Annotated[str | None, Option(help=f"{', '.join(BODIES)}, or one that the file defines.")] = None,
+    model: Annotated[
+        str | None, Option(help="In place of a body: a Hugging Face causal LM, by name or folder.")
+    ] = None,
     size: Annotated[str | None, Option(help="tiny or base. Default: what the device suits.")] = None,
     data: Annotated[
         list[str] | None, Option(help="A file, folder or glob; repeatable. Default: Python's docs and source.")
@@ -61,6 +74,7 @@ def _request(
     linear: Annotated[str | None, Option(help=f"The linears' recipe: {', '.join(RECIPES)}.")] = None,
     moments: Annotated[str | None, Option(help="The optimizer's moments: fp32, bf16 or fp8.")] = None,
     activations: Annotated[str | None, Option(help="What norms and SwiGLU keep for backward: wide or fp8.")] = None,
+    guard: Annotated[bool | None, Option(help="Move a site to BF16 if it keeps saturating or underflowing.")] = None,
     attention: Annotated[str | None, Option(help=f"{' or '.join(ATTENTIONS)}.")] = None,
     backend: Annotated[str | None, Option(help="auto, native (refuse to emulate) or emulated.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
@@ -70,7 +84,7 @@ def _request(
     sequence: Annotated[int | None, Option(help="Tokens in one sequence.")] = None,
     accumulation: Annotated[str | None, Option(help="Microbatches a step; 1,2,4 is a ramp in equal stages.")] = None,
     ledger: Annotated[str | None, Option(help="The folder of evidence. Default: evidence/.")] = None,
-    out: Annotated[str | None, Option(help="The run's folder. Default: a new one under runs/.")] = None,
+    out: Annotated[str | None, Option(help="The folder to write. Default: a new one under runs/.")] = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any key of the file; repeatable.")
     ] = None,

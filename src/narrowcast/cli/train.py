@@ -31,7 +31,11 @@ def train(
     out = request.asked("out", None)
     if out is None and resume:
         raise InputError("--resume needs the run's folder. Add --out RUN.")
-    run = fresh_folder(str(request.asked("body", DEFAULT_BODY))) if out is None else RunFolder(user_path(out))
+    run = (
+        fresh_folder(str(request.asked("model", None) or request.asked("body", DEFAULT_BODY)))
+        if out is None
+        else RunFolder(user_path(out))
+    )
     with run.claimed(resume):
         from narrowcast.train import loop
 

@@ -41,8 +41,6 @@ class Body:
 def checked(values: Values, where: str, keys: tuple[str, ...] = KEYS) -> Values:
     """`values`, if each of its keys is a setting."""
     for key, value in values.items():
-        if key == "model":
-            raise InputError(f"{where} names a model, but this version trains its own bodies only. Use body.")
         if key not in keys:
             table = " Settings go at the top of the file, not in a table." if isinstance(value, dict) else ""
             hint = suggestion(key.rpartition(".")[2], keys) or table or " `narrowcast resolve` lists the keys."
@@ -53,7 +51,7 @@ def checked(values: Values, where: str, keys: tuple[str, ...] = KEYS) -> Values:
 def with_bodies(known: Mapping[str, Body], tables: object, where: str) -> dict[str, Body]:
     """`known` and the bodies that a TOML table defines. Each may extend one that comes before it."""
     bodies = dict(known)
-    keys = (*(key for key in KEYS if key not in ("body", "device")), "extends", *SIZES)
+    keys = (*(key for key in KEYS if key not in ("body", "model", "device")), "extends", *SIZES)
     for name, table in _table(tables, "bodies", where).items():
         if name in bodies:
             raise InputError(f"{where} defines the body {name!r} again. Give it a new name and extends = {name!r}.")
@@ -73,3 +71,4 @@ def _table(value: object, name: str, where: str) -> Values:
 
 
 BODIES = with_bodies({}, tomllib.loads(files(__package__).joinpath("bodies.toml").read_text("utf-8")), "bodies.toml")
+PRETRAINED = BODIES.pop("pretrained")

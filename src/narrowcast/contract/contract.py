@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
+from narrowcast.contract.layout import Pretrained
 from narrowcast.contract.settings import (
     GROUPS,
     KEYS,
@@ -47,7 +48,7 @@ class Contract(Group):
     body: str
     size: str
     profile: str
-    model: Shape
+    model: Pretrained | Shape
     precision: Numerics
     optimizer: Adam
     schedule: Schedule
@@ -77,7 +78,7 @@ class Contract(Group):
         """Every key of the config file, with the value that it took."""
         values = {"body": self.body, "size": self.size, "profile": self.profile}
         for group in GROUPS:
-            values |= getattr(self, group).model_dump(mode="json")
+            values |= self.model.settings if group == "model" else getattr(self, group).model_dump(mode="json")
         return values
 
     @property
@@ -88,13 +89,14 @@ class Contract(Group):
     @property
     def terms(self) -> dict[str, Any]:
         """What decides the training. Names, paths and placement do not, nor by which rule a site got its recipe."""
-        used = {site.recipe for site in self.staged_sites.values()}
+        used = {site.recipe for site in self.staged_sites.values()} | {self.precision.guard or "bf16"}
         own = {name: self.precision.recipe(name) for name in used if name.partition("+")[0] in self.precision.recipes}
         # These are left out at their defaults, so that the runs stored without them keep their identities.
         newer = {f"{key} of {name}": cast.label for name, recipe in own.items() for key, cast in recipe.casts.items()}
         newer |= self.precision.model_dump(include={"activations"}, exclude_defaults=True)
+        newer |= {key: value for key, value in self.precision if key.startswith("guard") and self.precision.guard}
         return {
-            "model": self.model.model_dump(mode="json"),
+            "model": self.model.terms,
             "recipes": {name: site.recipe for name, site in self.staged_sites.items()},
             "precision": self.precision.model_dump(mode="json", include={"attention", "cache_weights"}) | newer,
             "optimizer": self.optimizer.terms,

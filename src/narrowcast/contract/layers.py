@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from narrowcast.contract.bodies import BODIES, PROFILES, SIZES
+from narrowcast.contract.bodies import BODIES, PRETRAINED, PROFILES, SIZES
+from narrowcast.contract.layout import Pretrained
 from narrowcast.contract.request import Request
-from narrowcast.contract.settings import KEYS, Group, Values
+from narrowcast.contract.settings import KEYS, Group, Shape, Values
 from narrowcast.errors import InputError, one_of
 from narrowcast.hardware import Device
 
@@ -31,6 +32,10 @@ class Layer:
 class Merged:
     values: Values
     sources: dict[str, str]
+    pretrained: Pretrained | None
+
+    def shape(self, vocab: int) -> Shape:
+        return self.pretrained or self.group(Shape, vocab=vocab)
 
     def group(self, kind: type[G], **fallbacks: Any) -> G:
         """One group's settings, validated. `fallbacks` stand in for keys that no layer gave."""
@@ -52,7 +57,11 @@ class Merged:
 
 def merge(request: Request, device: Device, policy: Sequence[Layer] = ()) -> Merged:
     """Later layers win: defaults, the device, the body, a promoted policy, an earlier run, the file, the flags."""
-    body = request.bodies[one_of("body", request.asked("body", DEFAULT_BODY), request.bodies)]
+    body = (
+        request.bodies[one_of("body", request.asked("body", DEFAULT_BODY), request.bodies)]
+        if request.pretrained is None
+        else PRETRAINED
+    )
     large = device.is_gpu and device.memory >= BASE_MEMORY
     suited = {"size": "base" if large else "tiny", "compile": device.is_gpu and device.triton}
     size = next((b.common["size"] for b in reversed(body.lineage) if "size" in b.common), suited["size"])
@@ -67,6 +76,8 @@ def merge(request: Request, device: Device, policy: Sequence[Layer] = ()) -> Mer
         else:
             layers.append(Layer(source, ancestor.common))
         layers.append(Layer(f"{source}, {size}", ancestor.sizes[size]))
+    if request.pretrained is not None:
+        layers.append(_of_the_model(request, request.pretrained, body.sizes[size]["sequence"]))
     layers += policy
     layers += [Layer("earlier run", request.inherited), Layer("file", request.file), Layer("flag", request.flags)]
 
@@ -86,7 +97,16 @@ def merge(request: Request, device: Device, policy: Sequence[Layer] = ()) -> Mer
     if not values.get("data") and isinstance(staged := values.get("stage_data"), dict) and staged:
         # Validation comes from `data`, and the built-in corpus is not what someone who names their own would mean.
         values["data"], sources["data"] = staged[max(staged, key=lambda stage: str(stage).zfill(9))], "stage_data"
-    return Merged(values, sources)
+    return Merged(values, sources, request.pretrained)
+
+
+def _of_the_model(request: Request, model: Pretrained, sequence: int) -> Layer:
+    own = model.settings | {"body": PRETRAINED.name}
+    for key, value in own.items():
+        if request.asked(key, value) != value:
+            raise InputError(f"A pretrained model has a shape of its own, so leave out {key}, or else --model.")
+    longest = model.positions or sequence
+    return Layer("model", own | {"tokenizer": request.asked("model", None), "sequence": min(sequence, longest)})
 
 
 def _expanded(values: Values) -> Values:

@@ -1,11 +1,14 @@
-"""The matmul weights of a body, named as in Qwen3, without building it."""
+"""The matmul weights of a body, named as in Qwen3, or of a pretrained model, without building either."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from narrowcast.contract.settings import Shape
+from narrowcast.storage import digest
+
+Role = Literal["linear", "router", "head", "unconverted"]
 
 
 @dataclass(frozen=True)
@@ -13,35 +16,55 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     """[out, in], or [experts, out, in]."""
-    role: Literal["linear", "router", "head"] = "linear"
-
-    @property
-    def block(self) -> int | None:
-        return None if self.role == "head" else int(self.name.split(".")[2])
+    role: Role = "linear"
+    block: int | None = None
+    obstacle: str = ""
+    """Why it is unconverted."""
 
     @property
     def parameters(self) -> int:
         return math.prod(self.shape)
 
 
+class Pretrained(Shape):
+    """A Hugging Face model. Its own config builds it: the fields of `Shape` are for estimates and for show."""
+
+    experts: int = 0
+    positions: int | None
+    parameters: int
+    matmuls: tuple[Weight, ...]
+    config: dict[str, Any]
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        return self.settings | {"config": digest([self.config, [asdict(weight) for weight in self.matmuls]])}
+
+
 def matmul_weights(model: Shape) -> Iterator[Weight]:
+    if isinstance(model, Pretrained):
+        yield from model.matmuls
+        return
     queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
     stack, mlp = ((model.experts,), "mlp.experts") if model.experts else ((), "mlp")
-    for index in range(model.layers):
-        block = f"model.layers.{index}"
-        yield Weight(f"{block}.self_attn.q_proj", (queries, model.width))
-        yield Weight(f"{block}.self_attn.k_proj", (keys, model.width))
-        yield Weight(f"{block}.self_attn.v_proj", (keys, model.width))
-        yield Weight(f"{block}.self_attn.o_proj", (model.width, queries))
-        if model.experts:
-            yield Weight(f"{block}.mlp.gate", (model.experts, model.width), "router")
-        yield Weight(f"{block}.{mlp}.gate_proj", (*stack, model.mlp, model.width))
-        yield Weight(f"{block}.{mlp}.up_proj", (*stack, model.mlp, model.width))
-        yield Weight(f"{block}.{mlp}.down_proj", (*stack, model.width, model.mlp))
+    shapes = {
+        "self_attn.q_proj": (queries, model.width),
+        "self_attn.k_proj": (keys, model.width),
+        "self_attn.v_proj": (keys, model.width),
+        "self_attn.o_proj": (model.width, queries),
+        **({"mlp.gate": (model.experts, model.width)} if model.experts else {}),
+        f"{mlp}.gate_proj": (*stack, model.mlp, model.width),
+        f"{mlp}.up_proj": (*stack, model.mlp, model.width),
+        f"{mlp}.down_proj": (*stack, model.width, model.mlp),
+    }
+    for block in range(model.layers):
+        for name, shape in shapes.items():
+            yield Weight(f"model.layers.{block}.{name}", shape, "router" if name == "mlp.gate" else "linear", block)
     yield Weight("lm_head", (model.vocab, model.width), "head")
 
 
 def parameter_count(model: Shape) -> int:
+    if isinstance(model, Pretrained):
+        return model.parameters
     norms = model.layers * 2 * (model.width + model.head_dim) + model.width
     embedding = 0 if model.tied else model.vocab * model.width
     return sum(weight.parameters for weight in matmul_weights(model)) + norms + embedding

@@ -1,5 +1,6 @@
 """What the user asked for: a config file and flags, read but not yet resolved."""
 
+import json
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,13 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.contract.bodies import BODIES, Body, checked, with_bodies
+from narrowcast.contract.layout import Pretrained
 from narrowcast.contract.settings import Values
 from narrowcast.errors import InputError
+from narrowcast.recipes import Recipe, defined, recipe_named
 from narrowcast.text import read_small_text
 
 MAX_CONFIG_BYTES = 2**20
 _TEXT_KEYS = (
     "body",
+    "model",
     "size",
     "profile",
     "tokenizer",
@@ -36,6 +40,8 @@ class Request:
     inherited: Values = field(default_factory=dict)
     """The settings of the run that is resumed or is the parent, for what the file and the flags leave unsaid."""
     config: Path | None = None
+    pretrained: Pretrained | None = None
+    """What the files of its `model` hold, once they have been looked at."""
 
     def asked(self, key: str, default: Any) -> Any:
         return self.flags.get(key, self.file.get(key, self.inherited.get(key, default)))
@@ -52,12 +58,40 @@ def read_request(config: Path | None, flags: Values, assignments: Sequence[str] 
         return Request(given)
     if config.is_dir():
         raise InputError(f"{config} is a folder, not a config file. Give a run as --out, and a corpus as --data.")
-    try:
-        values = tomllib.loads(read_small_text(config, MAX_CONFIG_BYTES))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{config} is not valid TOML: {error}.") from None
+    values = read_config(config)
     bodies = with_bodies(BODIES, values.pop("bodies", {}), str(config))
     return Request(given, checked(values, str(config)), bodies, config=config)
+
+
+def read_config(path: Path) -> Values:
+    try:
+        return tomllib.loads(read_small_text(path, MAX_CONFIG_BYTES))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+
+
+def read_rules(path: Path) -> dict[str, Recipe]:
+    """A config file's rules, with any recipes that it defines for them."""
+    values = read_config(path)
+    rules, recipes = values.get("rules"), values.get("recipes", {})
+    if not isinstance(rules, dict):
+        raise InputError(f"{path} has no [rules] table.")
+    if not isinstance(recipes, dict) or not all(isinstance(table, dict) for table in recipes.values()):
+        raise InputError(f"Each recipe in {path} should be a table, written [recipes.NAME].")
+    own = defined(recipes)
+    return {pattern: recipe_named(name, own) for pattern, name in rules.items()}
+
+
+def toml_value(value: object) -> str:
+    """JSON is TOML, once its tables use an equals sign."""
+    return json.dumps(value, ensure_ascii=False, separators=(", ", " = "))
+
+
+def as_toml(values: Values) -> str:
+    """A config file, with its rules last and one to a line."""
+    lines = [f"{key} = {toml_value(value)}" for key, value in values.items() if key != "rules"]
+    rules = [f"{toml_value(pattern)} = {toml_value(name)}" for pattern, name in values["rules"].items()]
+    return "\n".join([*lines, "", "[rules]", *rules, ""])
 
 
 def _assigned(assignments: Sequence[str]) -> Values:

@@ -6,7 +6,7 @@ from narrowcast.attentions import attention_named
 from narrowcast.contract.bodies import PROFILES, Profile
 from narrowcast.contract.contract import Content, Contract
 from narrowcast.contract.layers import Layer, merge
-from narrowcast.contract.layout import Weight, matmul_weights
+from narrowcast.contract.layout import Pretrained, Weight, matmul_weights
 from narrowcast.contract.request import Request
 from narrowcast.contract.settings import Adam, Control, Inputs, Numerics, Schedule, Shape, Validity
 from narrowcast.errors import InputError
@@ -18,8 +18,10 @@ from narrowcast.sites import HEAD_REASON, ROUTER_REASON, Choice, Site, check_som
 def resolve(request: Request, device: Device, content: Content, policy: Sequence[Layer] = ()) -> Contract:
     merged = merge(request, device, policy)
     body = merged.values["body"]
-    model = merged.group(Shape, vocab=content.vocab)
+    model = merged.shape(content.vocab)
     precision, control = merged.group(Numerics), merged.group(Control)
+    if isinstance(model, Pretrained):
+        _check_suits(model, precision, merged.group(Schedule), content)
     if model.vocab < content.vocab:
         raise InputError(f"vocab is {model.vocab}, but the tokenizer has {content.vocab} tokens. Raise it or unset it.")
 
@@ -40,6 +42,8 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
         stage: tuple(choice.on(device, control.backend, weight.name, weight.parameters) for weight, choice in choices)
         for stage, choices in recipe_choices(model, precision).items()
     }
+    if precision.guard is not None:
+        Choice(precision.recipe(precision.guard)).on(device, control.backend, "", 0)  # which may refuse it
     attention_backend, attention_reason = _attention_backend(precision, device, control.backend)
 
     pair = Profile(precision.linear, precision.attention)
@@ -64,6 +68,15 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
     )
 
 
+def _check_suits(model: Pretrained, precision: Numerics, schedule: Schedule, content: Content) -> None:
+    if precision.activations != "wide":
+        raise InputError("Narrow activations are for the bodies' own norms and SwiGLU. With --model, use --recompute.")
+    if model.positions is not None and schedule.sequence > model.positions:
+        raise InputError(f"This model has {model.positions:,} positions. Lower --sequence to that.")
+    if model.vocab < content.vocab:
+        raise InputError(f"The model has {model.vocab:,} tokens, and the tokenizer {content.vocab:,}. Use its own.")
+
+
 def moved(contract: Contract, device: Device, control: Control) -> Contract:
     """The same terms on another device or under other run control. Only the backends are chosen again."""
     backend, reason = _attention_backend(contract.precision, device, control.backend)
@@ -86,7 +99,7 @@ def _attention_backend(precision: Numerics, device: Device, backend: str) -> tup
 def recipe_choices(model: Shape, precision: Numerics) -> dict[int, list[tuple[Weight, Choice]]]:
     """For the first stage, and for each at which the recipe changes."""
     weights = list(matmul_weights(model))
-    if idle := idle_rules([weight.name for weight in weights], precision.rules):
+    if idle := idle_rules([weight.name for weight in weights if weight.role != "unconverted"], precision.rules):
         raise InputError(idle[0])
     rules = {pattern: precision.recipe(name) for pattern, name in precision.rules.items()}
     wide = {
@@ -96,7 +109,9 @@ def recipe_choices(model: Shape, precision: Numerics) -> dict[int, list[tuple[We
 
     def under(linear: Recipe) -> list[tuple[Weight, Choice]]:
         choices = [
-            first_match(w.name, rules) or wide.get(w.role) or Choice.by_default(linear, w.block, model.layers)
+            Choice(RECIPES["fp32"], w.obstacle, converted=False)
+            if w.role == "unconverted"
+            else first_match([w.name], rules) or wide.get(w.role) or Choice.by_default(linear, w.block, model.layers)
             for w in weights
         ]
         check_some_remain(linear, choices)

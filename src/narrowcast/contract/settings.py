@@ -70,6 +70,14 @@ class Shape(Group):
     rope_theta: Positive = 10_000.0
     norm_eps: Positive = 1e-6
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", include=set(Shape.model_fields))
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        return self.settings
+
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
         if self.heads % self.kv_heads:
@@ -89,6 +97,11 @@ class Numerics(Group):
     rules: dict[str, RecipeName] = Field(default_factory=dict)
     cache_weights: bool = True
     activations: Literal["wide", "fp8"] = "wide"
+    guard: Annotated[RecipeName | None, BeforeValidator(lambda v: "bf16" if v is True else v or None)] = None
+    guard_every: Count = 25
+    guard_patience: Count = 2
+    guard_saturation: Share = 0.01
+    guard_underflow: Share = 0.5
 
     @property
     def own(self) -> dict[str, Recipe]:
@@ -157,6 +170,7 @@ class Schedule(Group):
 
 
 class Inputs(Group):
+    model: Annotated[str, Field(min_length=1)] | None = None
     data: Paths = ()
     stage_data: dict[Count, Annotated[Paths, Field(min_length=1)]] = Field(default_factory=dict)
     tokenizer: str = "bytes"

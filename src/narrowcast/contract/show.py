@@ -6,8 +6,10 @@ from typing import Any
 
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.layers import EVIDENCE
-from narrowcast.contract.layout import parameter_count
+from narrowcast.contract.layout import matmul_weights, parameter_count
 from narrowcast.contract.memory import estimate_memory
+from narrowcast.recipes import Recipe
+from narrowcast.roofline import too_small
 from narrowcast.sites import site_table
 from narrowcast.tables import table
 
@@ -19,12 +21,12 @@ def headline(contract: Contract) -> str:
     rules = f", {len(contract.precision.rules)} rule(s)" if contract.precision.rules else ""
     later = sorted(contract.precision.linear_from_stage.items())
     rules += "".join(f", then {name} from step {contract.schedule.first_step(stage - 1)}" for stage, name in later)
-    state = {"moments": "fp32", "weights": "fp32", "activations": "wide"}
+    state = {"moments": "fp32", "weights": "fp32", "activations": "wide", "guard": None}
     lean = "".join(f", {key} {contract.settings[key]}" for key in state if contract.settings[key] != state[key])
-    parameters = parameter_count(contract.model)
+    name, parameters = contract.inputs.model or contract.body, parameter_count(contract.model)
     promoted = {k: source for k, source in contract.sources.items() if source.startswith(EVIDENCE) and k != "profile"}
     return (
-        f"{contract.body} ({contract.size}, {parameters:,} parameters) on {contract.device.model}\n"
+        f"{name} ({contract.size}, {parameters:,} parameters) on {contract.device.model}\n"
         f"profile {contract.profile}: linears {linear} ({', '.join(backends)}){rules}, "
         f"attention {contract.precision.attention} ({contract.attention_backend}){lean}"
         + "".join(f"\n{key} {contract.settings[key]} is promoted, by {source}" for key, source in promoted.items())
@@ -42,10 +44,16 @@ def as_text(contract: Contract) -> str:
             table(["setting", "value", "from"], rows),
             site_table(contract.sites, contract.precision.own),
             *(f"From stage {n}:\n{site_table(s, contract.precision.own)}" for n, s in contract.later_sites.items()),
+            *too_small(_shaped(contract), contract.device),
             f"Memory, by estimate: at least {estimate_memory(contract).total / 1e9:,.2f} GB.",
             f"Attention: {contract.precision.attention}, {contract.attention_reason or contract.attention_backend}.",
         ]
     )
+
+
+def _shaped(contract: Contract) -> list[tuple[str, Recipe, tuple[int, ...]]]:
+    pairs = zip(contract.sites, matmul_weights(contract.model), strict=True)
+    return [(site.name, contract.precision.recipe(site.recipe), weight.shape) for site, weight in pairs]
 
 
 def as_json(contract: Contract) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """What a measurement is bound to: the whole contract, but for the varied axis and what cannot change speed."""
 
 import hashlib
-import json
 import shlex
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,7 +9,7 @@ from typing import Any
 
 from narrowcast.attentions import ATTENTIONS
 from narrowcast.contract.contract import Contract
-from narrowcast.contract.request import Request
+from narrowcast.contract.request import Request, toml_value
 from narrowcast.errors import InputError
 
 PACKAGE = Path(__file__).parents[1]
@@ -36,6 +35,9 @@ def backend_of(axis: str, name: str, contract: Contract) -> str:
             why_not = device.why_not_recipe(contract.precision.recipe(name))
         except InputError:
             return "undefined"
+    elif axis == "rules":
+        backends = {site.backend for site in contract.sites if site.recipe != "fp32"}
+        return "emulated" if "emulated" in backends else "native"
     elif axis == "attention" and name in ATTENTIONS and ATTENTIONS[name].capabilities is not None:
         why_not = device.why_not_attention(ATTENTIONS[name])
     else:
@@ -48,7 +50,7 @@ def conditions(contract: Contract, axis: str, names: Sequence[str], engine: Mapp
     found = {
         "body": contract.body,
         "size": contract.size,
-        **contract.model.model_dump(mode="json"),
+        **contract.model.terms,
         **contract.precision.model_dump(mode="json"),
         "rules": [list(rule) for rule in contract.precision.rules.items()],  # as a list, since their order matters
         **contract.optimizer.model_dump(mode="json"),
@@ -57,8 +59,8 @@ def conditions(contract: Contract, axis: str, names: Sequence[str], engine: Mapp
         **control.model_dump(mode="json", include={"compile", "recompute", "deterministic"}),
         "device": device.model,
         # Timings of an emulated format must never govern a native one.
-        **{f"backend of {name}": backend_of(axis, name, contract) for name in names},
-        "backend of the head": contract.sites[-1].backend if axis != "linear" else None,
+        **{f"backend of {name}": backend_of(axis, name, contract) for name in names if axis != "rules"},
+        "backend of the head": contract.sites[-1].backend if axis not in ("linear", "rules") else None,
         "attention backend": contract.attention_backend if axis != "attention" else None,
         **engine,
         "fingerprint": fingerprint(),
@@ -74,15 +76,15 @@ def what_changed(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 def ablate_command(request: Request, axis: str, names: Sequence[str]) -> str:
     """The command that measures these candidates under a request's conditions."""
-    words = ["narrowcast", "ablate", *([str(request.config)] if request.config else [])]
+    return shlex.join([*command_words("ablate", request, axis), "--axis", axis, "--candidates", ",".join(names)])
+
+
+def command_words(command: str, request: Request, without: str | None = None) -> list[str]:
+    words = ["narrowcast", command, *([str(request.config)] if request.config else [])]
     for key, value in request.flags.items():
         if key in ("body", "size", "ledger"):
             words += [f"--{key}", str(value)]
-        elif key != axis and key not in _OF_ONE_RUN:
+        elif key != without and key not in _OF_ONE_RUN:
             entries = {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-            words += [word for k, v in entries.items() for word in ("--set", f"{k}={_toml(v)}")]
-    return shlex.join([*words, "--axis", axis, "--candidates", ",".join(names)])
-
-
-def _toml(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(", ", " = "))
+            words += [word for k, v in entries.items() for word in ("--set", f"{k}={toml_value(v)}")]
+    return words

@@ -53,6 +53,7 @@ def find_policy(
 def request_of(record: Evidence, **flags: object) -> Request:
     """A request with the record's conditions, that leaves to the policy its axis, and those that the user left."""
     unbound = {record.axis, *(set(AXES) - set(record.chosen)), "profile", "out", "stop_after", *Inputs.model_fields}
+    unbound -= {"model"}
     settings = {key: value for key, value in record.settings.items() if key not in unbound and value is not None}
     own = Body(
         settings["body"], {a: record.settings[a] for a in AXES if a in record.settings}, {size: {} for size in SIZES}

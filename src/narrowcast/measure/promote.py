@@ -14,8 +14,9 @@ from narrowcast.errors import CheckError, InputError, NarrowcastError
 from narrowcast.evidence.conditions import conditions, what_changed
 from narrowcast.evidence.ledger import Ledger, Loaded
 from narrowcast.evidence.policy import find_policy, request_of
-from narrowcast.evidence.record import Evidence
+from narrowcast.evidence.record import AXES, Evidence
 from narrowcast.run.folder import RunFolder
+from narrowcast.train.launch import with_its_model
 from narrowcast.train.process import engine
 from narrowcast.train.start import open_run
 
@@ -24,7 +25,7 @@ def why_stale(record: Evidence, promoted: list[Evidence]) -> str:
     """What differs between the record's conditions and the same request's now, after these promotions."""
     try:
         content = Content(dataset="", tokens=0, tokenizer="", vocab=1)
-        request = request_of(record)
+        request, _ = with_its_model(request_of(record))
         under = partial(resolve, request, find_device(record.settings["device"]), content)
         contract = under(find_policy(request, under, engine(), Loaded(promoted, [])).layers)
     except NarrowcastError as error:
@@ -33,6 +34,8 @@ def why_stale(record: Evidence, promoted: list[Evidence]) -> str:
 
 
 def promote(ledger: Ledger, record: Evidence) -> None:
+    if record.axis not in AXES:
+        raise InputError(f"The record {record.id} confirms what tune found. Give train the file that tune wrote.")
     if record.winner is None:
         raise InputError(f"The record {record.id} has no winner to promote. {record.verdict}")
     if stale := why_stale(record, ledger.promoted().items):

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from narrowcast.contract.contract import Contract
 from narrowcast.models.attention import SelfAttention, rotary_table
+from narrowcast.models.base import Model
 from narrowcast.models.loss import head_loss
 from narrowcast.models.mlp import Mixture, SwiGlu
 from narrowcast.models.norm import Norm
@@ -17,8 +18,11 @@ from narrowcast.models.projections import Blueprint, SiteGroup, Slot
 from narrowcast.nn.precision import Precision
 
 INIT_STD = 0.02
-_GRAPHS = 256
-"""Blocks share compiled graphs, one for each mix of recipes, mode and shape: more than PyTorch's limit of 8."""
+
+
+def allow_a_graph_a_block() -> None:
+    """Blocks share compiled graphs, one for each mix of recipes, mode and shape: more than PyTorch's limit of 8."""
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
 
 
 class Block(nn.Module):
@@ -39,12 +43,12 @@ class Block(nn.Module):
         return x + out, balance
 
 
-class Decoder(nn.Module):
+class Decoder(Model):
     """Built with its initial weights, or with `weights` by name."""
 
-    def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None = None) -> None:
-        super().__init__()
-        blueprint, self.shape, self.control = Blueprint(contract), contract.model, contract.control
+    def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None = None, grouped: bool = True) -> None:
+        super().__init__(contract)
+        blueprint, self.shape, self.control = Blueprint(contract, grouped), contract.model, contract.control
         self.dtype = torch.bfloat16 if contract.narrow_stream else torch.float32
         self.embedding = blueprint.parameter(self.shape.vocab, self.shape.width)
         self.blocks = nn.ModuleList(Block(blueprint, f"model.layers.{n}") for n in range(self.shape.layers))
@@ -57,46 +61,35 @@ class Decoder(nn.Module):
                 slot.weight.copy_(
                     self.initial(name, slot.weight, contract.schedule.seed) if weights is None else weights[name]
                 )
-        self._contract, self._sites = contract, contract.sites
-        self.precision = Precision(self.groups(), seed=contract.schedule.seed)
-        self.scales_loss = any(group.binding.recipe.scales_loss for group in self.groups())
+        self.precision = Precision([m for m in self.modules() if isinstance(m, SiteGroup)], seed=contract.schedule.seed)
         if self.control.compile:
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS)
+            allow_a_graph_a_block()
             for block in self.blocks:
                 block.compile(fullgraph=True, dynamic=False)
 
-    def groups(self) -> list[SiteGroup]:
-        return [module for module in self.modules() if isinstance(module, SiteGroup)]
-
-    def enter(self, step: int) -> None:
-        """Take up the recipes that the schedule has for this step."""
-        contract = self._contract
-        if (due := contract.sites_at(step)) is not self._sites:
-            self._sites, named = due, {site.name: site for site in due}
-            for group in self.groups():
-                sites = [named[site.name] for site in group.binding.sites]
-                group.binding.switch(sites, contract.precision.recipe(sites[0].recipe), group.weight, contract.device)
-            self.precision.gather()
-            self.scales_loss = any(group.binding.recipe.scales_loss for group in self.groups())
-
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
-        """tokens [batch, sequence + 1] → the mean cross-entropy, and the loss to descend: with the balance, scaled."""
         hidden, balances = self._hidden(tokens[:, :-1])
         scaled = head_loss(self.head, hidden.flatten(0, 1), tokens[:, 1:].flatten(), self.control.compile, loss_scale)
         loss = scaled if loss_scale == 1 else scaled / loss_scale
         return loss, scaled + loss_scale * self.shape.balance * torch.stack(balances).mean() if balances else scaled
 
     def next_logits(self, tokens: Tensor) -> Tensor:
-        """tokens [batch, sequence] → the logits of the token that follows, [batch, vocab]."""
         return self.head(self._hidden(tokens)[0][:, -1]).float()
 
     def slots(self) -> dict[str, Slot]:
-        """Every weight under its Qwen3 name, however the sites are grouped. A tied head is listed once."""
+        """Under Qwen3's names, however the sites are grouped."""
         slots = {"model.embed_tokens.weight": Slot(self.embedding)}
         for module in self.modules():
             if isinstance(module, Norm | SiteGroup) and module.weight is not self.embedding:
                 slots |= module.slots()
         return slots
+
+    def wide_matrices(self) -> list[Tensor]:
+        return [p for module in self.modules() if isinstance(module, Mixture) for p in module.router.parameters()]
+
+    def is_as_seeded(self) -> bool:
+        seed = self.contract.schedule.seed
+        return all(torch.equal(weight, self.initial(name, weight, seed)) for name, weight in self.weights().items())
 
     def initial(self, name: str, like: Tensor, seed: int) -> Tensor:
         """Each weight has a random stream of its own, so that a seed means the same weights under any precision."""

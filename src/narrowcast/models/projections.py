@@ -35,7 +35,7 @@ class Slot:
 class Blueprint:
     """A contract, indexed by site for the modules that are built from it."""
 
-    def __init__(self, contract: Contract) -> None:
+    def __init__(self, contract: Contract, grouped: bool = True) -> None:
         self.contract, self.shape = contract, contract.model
         self.device = torch.device(contract.device.name)
         self.sites = {site.name: site for site in contract.sites}
@@ -43,8 +43,8 @@ class Blueprint:
         self.routers = {weight.name for weight in matmul_weights(contract.model) if weight.role == "router"}
         self.own_recipes = contract.precision.own
         stages = zip(contract.sites, *contract.later_sites.values(), strict=True)
-        self.courses = {sites[0].name: tuple(site.recipe for site in sites) for sites in stages}
-        """Each site's recipes over the schedule."""
+        self.courses = {sites[0].name: tuple(s.recipe if grouped else s.name for s in sites) for sites in stages}
+        """Each site's recipes over the schedule. Sites can be grouped if these are equal."""
 
     def parameter(self, *shape: int, wide: bool = False) -> nn.Parameter:
         """`wide` keeps it in FP32 when the other weights are BF16."""
@@ -70,6 +70,9 @@ class SiteGroup(nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         return linear(x, self.weight, None, self.binding, self.training, ends)
+
+    def bind(self, binding: Binding) -> None:
+        self.binding = binding
 
     def slots(self) -> dict[str, Slot]:
         slots, start = {}, 0

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from narrowcast.attentions import attention_named
 from narrowcast.backends.fused_attention import fused_attention
 from narrowcast.backends.select import attention_backend
+from narrowcast.errors import InputError
 from narrowcast.hardware import Device
 from narrowcast.nn.tally import Tally
 
@@ -16,10 +17,12 @@ class CausalAttention(nn.Module):
         self.backend = attention_backend(backend, attention_named(kind), head_dim, device)
         self.tally = Tally()
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """All are [batch, sequence, heads, head_dim]; `k` and `v` may have fewer heads."""
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        """All are [batch, sequence, heads, head_dim]; `k` and `v` may have fewer. `mask` replaces the causal one."""
         if self.kind == "packed_fp4":
+            if mask is not None:
+                raise InputError("This model's attention has a window, which packed_fp4 lacks. Use --attention flash.")
             self.tally.add(f"{self.backend.name} packed_fp4")
             return self.backend.packed_attention(q, k, v)
         self.tally.add("native flash")
-        return fused_attention(q, k, v)
+        return fused_attention(q, k, v, mask)

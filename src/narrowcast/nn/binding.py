@@ -34,6 +34,8 @@ class Binding:
         self.scalers: dict[str, Scaler] = {}
         self.cache_weight = cache_weight
         self.watcher: Watcher | None = None
+        self.stored: Quantized | None = None
+        """A frozen weight, if this is all that is left of it."""
         self._cached: BothWays | None = None
         self._cached_from = (0, 0)
         self.switch(sites, recipe, weight, device)
@@ -65,7 +67,7 @@ class Binding:
     def quantize(self, name: str, x: Tensor, rows: bool, columns: bool, learning: bool) -> BothWays:
         """The operand `name` in the orientations asked for."""
         delayed = self.scalers[name].view(learning) if name in self.scalers else None
-        key = self.streams[name].key if name in self.streams else None
+        key = self._key(name)
         by_rows, by_columns = both_ways(self.backend, x, self.recipe.operands[name], delayed, rows, columns, key)
         if key is not None and name == "grad" and learning:
             self.streams[name].advance()
@@ -74,6 +76,8 @@ class Binding:
         return by_rows, by_columns
 
     def quantize_weight(self, weight: Tensor, columns: bool, learning: bool) -> BothWays:
+        if self.stored is not None:
+            return self.stored, None
         # A compiled graph can neither read a version nor fill the cache: it uses what `recast_weight` left there.
         if self.cache_weight and not torch.compiler.is_compiling() and self._cached_from != _revision(weight):
             self.recast_weight(weight)
@@ -86,7 +90,7 @@ class Binding:
     def recast_weight(self, weight: Tensor) -> None:
         """Fill the cache, if there is one."""
         self.forget_weight()
-        if not self.cache_weight:
+        if not self.cache_weight or self.stored is not None:
             return
         with torch.inference_mode(False), torch.no_grad():
             if "weight" in self.scalers:
@@ -94,6 +98,20 @@ class Binding:
             rows, columns = self.quantize("weight", weight.detach(), True, True, learning=True)
             self._cached = rows and rows.packed(), columns and columns.packed()
         self._cached_from = _revision(weight)
+
+    def store(self, weight: Tensor) -> None:
+        rows, _ = both_ways(self.backend, weight.detach(), self.recipe.weight, None, True, False, self._key("weight"))
+        self.stored = rows and rows.packed()
+        self.forget_weight()
+
+    def stored_columns(self) -> Quantized | None:
+        """Cast from the stored rows when backward needs them, since keeping both would double the memory."""
+        assert self.stored is not None
+        weight = self.backend.restore(self.stored, torch.float32)
+        return both_ways(self.backend, weight, self.recipe.weight, None, False, True, self._key("weight"))[1]
+
+    def _key(self, name: str) -> Tensor | None:
+        return self.streams[name].key if name in self.streams else None
 
     @property
     def cached(self) -> list[Tensor]:

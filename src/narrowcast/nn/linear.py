@@ -46,6 +46,7 @@ class _Linear(torch.autograd.Function):
         # Only the transposes are kept: x in its narrow form, and not at all if the weight is frozen.
         ctx.save_for_backward(*_tensors(x_columns), *_tensors(w_columns), ends)
         ctx.binding, ctx.learning, ctx.dtypes = binding, learning, (x.dtype, weight.dtype)
+        ctx.wants_dx, ctx.wants_dw = wants_dx, wants_dw
         ctx.x_shape, ctx.w_shape = tuple(x.mT.shape), tuple(weight.mT.shape)
         ctx.bias_dtype = bias.dtype if bias is not None and ctx.needs_input_grad[2] else None
         return function_output(binding.multiply("output", x_rows, w_rows, dtype, ends, bias))
@@ -57,14 +58,17 @@ class _Linear(torch.autograd.Function):
         binding, (x_dtype, w_dtype) = ctx.binding, ctx.dtypes
         x_data, x_scale, x_outer, w_data, w_scale, w_outer, ends = ctx.saved_tensors
         dx = dw = None
-        if w_data is not None or x_data is not None:
-            g_rows, g_columns = binding.quantize("grad", grad, w_data is not None, x_data is not None, ctx.learning)
-        if w_data is not None and x_data is not None:
+        if ctx.wants_dx or ctx.wants_dw:
+            g_rows, g_columns = binding.quantize("grad", grad, ctx.wants_dx, ctx.wants_dw, ctx.learning)
+        if ctx.wants_dx and ctx.wants_dw:
             g_rows, g_columns = binding.backend.share(g_rows, g_columns)
-        if w_data is not None:
-            w_columns = Quantized(w_data, w_scale, binding.recipe.weight.columns, ctx.w_shape, None, w_outer)
+        if ctx.wants_dx:
+            if w_data is None:
+                w_columns = binding.stored_columns()
+            else:
+                w_columns = Quantized(w_data, w_scale, binding.recipe.weight.columns, ctx.w_shape, None, w_outer)
             dx = binding.multiply("input_grad", g_rows, w_columns, x_dtype, ends)
-        if x_data is not None:
+        if ctx.wants_dw:
             x_columns = Quantized(x_data, x_scale, binding.recipe.input.columns, ctx.x_shape, None, x_outer)
             dw = binding.multiply("weight_grad", g_columns, x_columns, w_dtype, ends)
         dbias = None if ctx.bias_dtype is None else grad.sum(0, dtype=ctx.bias_dtype)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from narrowcast.quant.noise import key_for, noise
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MOMENT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
+_SAVED_AS = {name: f"{name}_elements" for name in MOMENTS}
 _SHORTEST_ROW, _SHORTEST_VECTOR = 32, 4096
 
 
@@ -64,7 +66,8 @@ class AdamW(Optimizer):
 
     def moments(self, p: Tensor) -> tuple[Moment, Moment]:
         """A parameter's first and second moment as stored. Their `read()` gives the values."""
-        state = self.state[p]
+        if not (state := self.state.get(p)):
+            raise InputError("This parameter has no moments: it has not taken a step with this optimizer.")
         first, second = (Moment(state[name], state.get(f"{name}_scale"), name == MOMENTS[1]) for name in MOMENTS)
         return first, second
 
@@ -84,34 +87,49 @@ class AdamW(Optimizer):
             state.pop(f"{name}_scale", None)
             state |= {name: new.data} | ({} if new.scale is None else {f"{name}_scale": new.scale})
 
+    def state_dict(self) -> dict[str, Any]:
+        """FP8 elements go by another name, so that PyTorch's AdamW cannot take them for moments."""
+        whole = super().state_dict()
+        return whole | {"state": {number: _renamed(state, _SAVED_AS) for number, state in whole["state"].items()}}
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """It takes `torch.optim.AdamW`'s state too. PyTorch's own loading would cast all to the weights' dtype."""
-        if len(state_dict["param_groups"]) != len(self.param_groups):
-            raise InputError(f"This state has {len(state_dict['param_groups'])} parameter groups, not as many as here.")
-        pairs = list(zip(self.param_groups, state_dict["param_groups"], strict=True))
-        groups = [{key: ours[key] for key in self.defaults} | theirs for ours, theirs in pairs]
-        states = {}
+        """It takes `torch.optim.AdamW`'s state too."""
+        states: dict[Tensor, dict[str, Tensor]] = {}
+        # PyTorch would cast the state to the weights' dtype, so it goes around that: after users' hooks, and before.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, given: self._take_states(given, states)),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(states), prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _take_states(self, given: dict[str, Any], states: dict[Tensor, dict[str, Tensor]]) -> dict[str, Any]:
+        if len(given["param_groups"]) != len(self.param_groups):
+            raise InputError(f"This state has {len(given['param_groups'])} parameter groups, not as many as here.")
+        pairs = list(zip(self.param_groups, given["param_groups"], strict=True))
         for ours, theirs in pairs:
             _check(ours | theirs)
             for p, number in zip(ours["params"], theirs["params"], strict=False):
-                if not (saved := state_dict["state"].get(number)):
+                if not (saved := _renamed(given["state"].get(number, {}), {v: k for k, v in _SAVED_AS.items()})):
                     continue
                 if "step" not in saved or any(name not in saved or saved[name].shape != p.shape for name in MOMENTS):
                     raise InputError(f"The state of parameter {number} is not AdamW's for a shape of {tuple(p.shape)}.")
                 states[p] = {name: torch.as_tensor(value).to(p.device, copy=True) for name, value in saved.items()}
                 states[p]["step"] = states[p]["step"].float()
-        super().load_state_dict(state_dict | {"state": {}, "param_groups": groups})
-        self.state.update(states)
+        groups = [{key: ours[key] for key in self.defaults} | theirs for ours, theirs in pairs]
+        return given | {"state": {}, "param_groups": groups}
 
     def _is_stock(self, p: Tensor) -> bool:
-        return p.dtype == self.state[p][MOMENTS[0]].dtype == torch.float32
+        """PyTorch's fused kernel walks through memory, whatever the strides."""
+        tensors = (p, p.grad, *(self.state[p][name] for name in MOMENTS))
+        return all(x is not None and x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
 
     def _step_stock(self, params: list[Tensor], group: dict[str, Any]) -> None:
         first, second, steps = ([self.state[p][name] for p in params] for name in (*MOMENTS, "step"))
+        lr = group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"])
         stock_adamw(
             params, [p.grad for p in params if p.grad is not None], first, second, [], steps, fused=True,
             grad_scale=getattr(self, "grad_scale", None), found_inf=getattr(self, "found_inf", None),
-            beta1=group["betas"][0], beta2=group["betas"][1], lr=group["lr"], weight_decay=group["weight_decay"],
+            beta1=group["betas"][0], beta2=group["betas"][1], lr=lr, weight_decay=group["weight_decay"],
             eps=group["eps"], amsgrad=False, maximize=False,
         )  # fmt: skip
 
@@ -120,7 +138,8 @@ class AdamW(Optimizer):
             here, update = [(n, p) for n, p in placed if p.device == device], narrow_adamw(devices.describe(device))
             grad_scale, found_inf = (_on(device, getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
             numbers = [self.state[p]["step"] for _, p in here]
-            torch._foreach_add_(numbers, 1.0 if found_inf is None else (found_inf == 0).float())
+            taken = numbers[0].new_ones(()) if found_inf is None else (found_inf == 0).float()
+            torch._foreach_add_(numbers, taken, alpha=1.0)  # without alpha, the host would read `taken`
             settings = (float(group["lr"]), *map(float, group["betas"]), group["eps"], group["weight_decay"])
             for (place, p), number in zip(here, numbers, strict=True):
                 step = Step(*settings, key_for(group["seed"], place), number, grad_scale, found_inf)  # type: ignore[call-arg,arg-type]
@@ -136,6 +155,10 @@ def moment_dtype(p: Tensor, moments: str) -> torch.dtype:
     return torch.float32 if moments == "fp8" and small else MOMENT_DTYPES[one_of("moments", moments, MOMENT_DTYPES)]
 
 
+def _renamed(state: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {names.get(name, name): x for name, x in state.items()} if f"{MOMENTS[0]}_scale" in state else state
+
+
 def _on(device: torch.device, scalar: Tensor | None) -> Tensor | None:
     return None if scalar is None else scalar.to(device, torch.float32, non_blocking=True).view(())
 
@@ -143,10 +166,14 @@ def _on(device: torch.device, scalar: Tensor | None) -> Tensor | None:
 def _check(group: dict[str, Any]) -> None:
     one_of("moments", group["moments"], MOMENT_DTYPES)
     for name in ("lr", "eps", "weight_decay"):
-        if not isinstance(group[name], int | float | Tensor) or not 0 <= group[name] < math.inf:
+        if not isinstance(group[name], Real | Tensor) or not 0 <= group[name] < math.inf:
             raise InputError(f"{name} should be a number from 0 up, not {group[name]!r}.")
     betas = group["betas"]
-    if not isinstance(betas, tuple | list) or len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+    if (
+        not isinstance(betas, tuple | list)
+        or len(betas) != 2
+        or not all(isinstance(beta, Real | Tensor) and 0 <= float(beta) < 1 for beta in betas)
+    ):
         raise InputError(f"betas should be two numbers from 0 to below 1, not {betas!r}.")
     for name in ("amsgrad", "maximize"):
         if group.get(name):

@@ -74,8 +74,8 @@ def remarks(record: Evidence) -> list[str]:
 
 
 def title(record: Evidence) -> str:
-    settings = record.settings
-    return f"{record.id}: {record.axis} of {settings['body']} ({settings['size']}) on {record.conditions['device']}"
+    name, size = record.settings.get("model") or record.settings["body"], record.settings["size"]
+    return f"{record.id}: {record.axis} of {name} ({size}) on {record.conditions['device']}"
 
 
 def as_text(record: Evidence) -> str:

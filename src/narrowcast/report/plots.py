@@ -1,6 +1,7 @@
 """The plots. Each is a bare Figure, so none needs a display."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ def rates_by_layer(rates: Rates) -> Figure:
     """For each block, and the head, the worst of its sites."""
     layers: dict[str, list[str]] = {}
     for site in rates:
-        layers.setdefault(site.split(".")[2] if site.startswith("model.layers.") else "head", []).append(site)
+        layers.setdefault(next(filter(str.isdecimal, site.split(".")), "head"), []).append(site)
     figure = Figure(figsize=(7.5, 2.9), layout="constrained")
     panels = figure.subplots(2, sharex=True)
     colours = matplotlib.colormaps["YlOrRd"].with_extremes(under="#f2f2f2")
@@ -83,6 +84,34 @@ def rates_by_layer(rates: Rates) -> Figure:
     panels[1].set_xlabel("layer")
     figure.colorbar(image, ax=panels, extend="min", label="share of values, worst site")
     return figure
+
+
+def sensitivity(errors: Mapping[str, Mapping[str, float]]) -> Figure:
+    """A panel for each recipe, from each site's gradient error."""
+    places = {site: _place(site) for site in next(iter(errors.values()))}
+    blocks, kinds = sorted({block for block, _ in places.values()}), sorted({kind for _, kind in places.values()})
+    grids = np.full((len(errors), len(kinds), len(blocks)), np.nan)
+    for grid, own in zip(grids, errors.values(), strict=True):
+        for site, (block, kind) in places.items():
+            grid[kinds.index(kind), blocks.index(block)] = min(max(own[site], _LEAST_RATE), 1e3)
+    figure = Figure(figsize=(7.5, min(0.9 + len(errors) * (0.5 + 0.2 * len(kinds)), 40)), layout="constrained")
+    panels = figure.subplots(len(errors), sharex=True, squeeze=False)[:, 0]
+    scale = LogNorm(np.nanmin(grids), max(np.nanmax(grids), 2 * np.nanmin(grids)))
+    for axes, recipe, grid in zip(panels, errors, grids, strict=True):
+        image = axes.imshow(grid, "YlOrRd", scale, aspect="auto")
+        axes.set_yticks(range(len(kinds)), [kind[-40:] for kind in kinds], fontsize=8, parse_math=False)
+        axes.set_title(recipe, loc="left", fontsize=10)
+    shown = range(len(blocks))[:: len(blocks) // 24 + 1]
+    panels[-1].set_xticks(shown, [str(blocks[index]) if blocks[index] != -1 else "none" for index in shown])
+    panels[-1].set_xlabel("block")
+    figure.colorbar(image, ax=list(panels), label="gradient error")
+    return figure
+
+
+def _place(site: str) -> tuple[int, str]:
+    """Its block's number, or -1, and the rest of its name."""
+    found = re.search(r"(?:^|\.)(\d+)(?:\.|$)", site)
+    return (-1, site) if found is None else (int(found[1]), site[found.end() :] or site[: found.start()])
 
 
 def headroom(magnitudes: Sequence[float], errors: Mapping[tuple[str, bool], Sequence[float]]) -> Figure:

@@ -1,6 +1,6 @@
 """Auditing a run from its folder alone: the trace, and every checksum."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,10 +8,10 @@ from safetensors import SafetensorError, safe_open
 
 from narrowcast.data.tokenizer import load_tokenizer
 from narrowcast.errors import NarrowcastError
-from narrowcast.run.checkpoint import Checkpoint
+from narrowcast.run.checkpoint import MANIFEST, Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.run.record import Record
-from narrowcast.run.trace import COLUMNS, Column, Trace, accepted
+from narrowcast.run.trace import COLUMNS, Column, Move, Trace, accepted, with_moves
 from narrowcast.storage import read_document
 
 T = TypeVar("T")
@@ -36,8 +36,11 @@ class Audit:
         return "\n".join([self.trace.as_text(), "", *self.notes, *self.problems, verdict])
 
 
-def persisted(run: RunFolder, checkpoint: Checkpoint | None) -> Column:
-    """What the disk holds: a checkpoint's copy of the contract, the moments in it, and the run's tokenizer."""
+def persisted(run: RunFolder, checkpoint: Checkpoint | None, moves: Sequence[Move] = ()) -> Column | None:
+    """What the disk holds: a checkpoint's copy of the contract, the moments in it, and the run's tokenizer.
+
+    Of the guard's `moves`, it must have its own record of those that came before it.
+    """
     column = accepted(Record.read(run.path if checkpoint is None else checkpoint.folder, sealed=False).contract)
     try:
         column["tokenizer"] = load_tokenizer(run.tokenizer_name(column["tokenizer"])).identity
@@ -50,7 +53,10 @@ def persisted(run: RunFolder, checkpoint: Checkpoint | None) -> Column:
         column["optimizer"].pop("weights", None)
         if narrow := _dtypes(checkpoint, "model") - {"fp32"}:
             column["optimizer"]["weights"] = " and ".join(sorted(narrow))
-    return column
+        if moves and (checkpoint.folder / MANIFEST).exists():
+            kept = read_document(checkpoint.folder / MANIFEST, sealed=False).get("guard", {}).get("moves", [])
+            moves = [*(Move(**move) for move in kept), *(move for move in moves if move.step > checkpoint.step)]
+    return with_moves(column, moves)
 
 
 def _dtypes(checkpoint: Checkpoint, part: str) -> set[str]:
@@ -95,14 +101,16 @@ def audit(run: RunFolder) -> Audit:
         faults.append(f"The checkpoint of step {check['checkpoint']} is missing.")
     elif check is not None and not verdicts and check["checkpoint"]:
         faults.append("The checkpoints are missing.")
+    moves = [Move(**move) for move in (check or {}).get("moves", [])]
     columns = {
-        "requested": record.requested,
-        "accepted": accepted(record.contract),
+        "requested": with_moves(record.requested, moves),
+        "accepted": with_moves(accepted(record.contract), moves),
         "observed": None if check is None else check["observed"],
-        "persisted": attempt(lambda: persisted(run, latest)),
+        "persisted": attempt(lambda: persisted(run, latest, moves)),
     }
     notes = [f"Observed up to step {check['step']} of {record.contract.schedule.steps}."] if check else []
     notes += [f"Verified {len(good)} of {len(verdicts)} checkpoint(s)."]
+    notes += [f"At step {move.step} the guard moved {move.site}: {move.reason}." for move in moves]
     notes += [f"Descends from step {a.step} of {a.run} ({a.identity[:12]})." for a in record.lineage]
     notes += [f"The run is not valid: {check['invalid']}."] if check and check["invalid"] else []
     return Audit(Trace(columns), list(dict.fromkeys(faults)), notes)

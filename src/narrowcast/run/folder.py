@@ -36,6 +36,10 @@ class RunFolder:
         return self.path / tokenizer.FILE_NAME
 
     @property
+    def companions(self) -> Path:
+        return self.path / "model-files"
+
+    @property
     def has_contract(self) -> bool:
         return (self.path / record.FILE_NAME).exists()
 
@@ -97,7 +101,7 @@ class RunFolder:
         marker = self.path / MARKER
         if resume and not (self.holds_a_run or marker.exists()):
             raise InputError(f"There is no run to resume in {self.path}. Check --out, or leave out --resume.")
-        ours = (self.tokenizer_file, self.audit_file, self.path / "checkpoints")
+        ours = (self.tokenizer_file, self.audit_file, self.companions, self.path / "checkpoints")
         if not marker.exists() and not self.holds_a_run and (taken := [path for path in ours if path.exists()]):
             raise InputError(f"A run in {self.path} would write over {taken[0]}. Choose another --out.")
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]

@@ -8,6 +8,7 @@ from typing import Any
 
 from narrowcast.contract.bodies import BODIES, SIZES, Body
 from narrowcast.contract.contract import Contract
+from narrowcast.contract.layout import Pretrained
 from narrowcast.contract.request import Request
 from narrowcast.contract.settings import Control
 from narrowcast.errors import InputError
@@ -22,6 +23,7 @@ def inheriting(request: Request, run: RunFolder, record: Record, resuming: bool)
     contract, said = record.contract, request.file | request.flags
     dropped = {"profile", "out", "stop_after"} | (set() if resuming else {*Control.model_fields, "parent"})
     dropped |= {"stage_data"} if not resuming and {"data", "accumulation"} & set(said) else set()
+    dropped |= {"linear_from_stage"} if not resuming and {"linear", "profile", "accumulation"} & set(said) else set()
     # What the device decided is decided again, and a body that the file still defines speaks for itself.
     dropped |= {"compile"} if contract.sources["compile"] == "device" else set()
     own_bodies = {
@@ -32,6 +34,8 @@ def inheriting(request: Request, run: RunFolder, record: Record, resuming: bool)
     settings = {key: value for key, value in contract.settings.items() if key not in dropped and value is not None}
     start = run.path.resolve() / record.workdir
     settings["tokenizer"] = run.tokenizer_name(contract.content.tokenizer)
+    if "model" in settings:
+        settings["model"] = _from_here(start, settings["model"])
     if "data" in settings:
         settings["data"] = [_from_here(start, name) for name in settings["data"]]
     if "stage_data" in settings:
@@ -39,7 +43,9 @@ def inheriting(request: Request, run: RunFolder, record: Record, resuming: bool)
             n: [_from_here(start, x) for x in names] for n, names in settings["stage_data"].items()
         }
     bodies = {contract.body: Body(contract.body, {}, {size: {} for size in SIZES})} | dict(request.bodies)
-    return replace(request, inherited=settings, bodies=bodies)
+    same_model = said.get("model") in (None, contract.inputs.model)
+    pretrained = contract.model if same_model and isinstance(contract.model, Pretrained) else None
+    return replace(request, inherited=settings, bodies=bodies, pretrained=pretrained)
 
 
 def _from_here(start: Path, name: str) -> str:
@@ -63,7 +69,7 @@ def check_unchanged(stored: Contract, asked: Contract, run: RunFolder) -> None:
 
 def check_fits_parent(parent: Contract, child: Contract) -> None:
     def terms(contract: Contract) -> dict[str, Any]:
-        shape = contract.model.model_dump(exclude={"balance", "rope_theta"})
+        shape = {key: value for key, value in contract.model.terms.items() if key not in ("balance", "rope_theta")}
         return {"": {"body": contract.body, "size": contract.size, "tokenizer": contract.content.tokenizer, **shape}}
 
     if changes := list(_changes(terms(parent), terms(child))):

@@ -4,7 +4,7 @@ All four columns write a field in the same form, so a difference between any two
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from narrowcast.contract.contract import FROM_STAGE, Content, Contract, staged_n
 from narrowcast.contract.layout import parameter_count
 from narrowcast.contract.resolve import recipe_choices
 from narrowcast.contract.settings import Adam, Numerics, Schedule, Shape
+from narrowcast.sites import UNCONVERTED
 from narrowcast.tables import table
 
 FIELDS = ("microbatch", "accumulation", "optimizer", "attention", "precision", "dataset", "tokenizer", "parent")
@@ -23,12 +24,46 @@ _BY_STAGE = ("accumulation", "dataset")
 """A run has observed these only as far as the stage that it has reached."""
 ACTIVATIONS = "saved activations"
 """Stands among the sites' names when they are narrow."""
+GUARD = "the guard"
+"""Stands there too, with the recipe that it moves sites to."""
+
+
+@dataclass(frozen=True)
+class Move:
+    site: str
+    step: int
+    """The first under the guard's recipe."""
+    stage: int
+    """The last in which the site ran as the schedule had it."""
+    reason: str
+
+
+def moved_name(site: str, step: int) -> str:
+    return f"{site} from step {step}"
+
+
+def with_moves(column: Column | None, moves: Sequence[Move]) -> Column | None:
+    """What a column promises, given that the guard made these moves."""
+    if column is None or not moves:
+        return column
+    sites = dict(column["precision"])
+    for move in moves:
+        later = (staged_name(move.site, n) for n in range(move.stage + 1, len(column["accumulation"]) + 1))
+        for name in later:
+            sites.pop(name, None)
+        sites[moved_name(move.site, move.step)] = sites.get(GUARD, "no guard")
+    return column | {"precision": sites}
 
 
 def expected(model: Shape, precision: Numerics, adam: Adam, schedule: Schedule, content: Content) -> Column:
     """The column that these settings promise."""
     stages = recipe_choices(model, precision)
-    sites = {staged_name(w.name, stage): choice.recipe.name for stage in stages for w, choice in stages[stage]}
+    sites = {
+        staged_name(w.name, stage): choice.recipe.name
+        for stage in stages
+        for w, choice in stages[stage]
+        if choice.converted
+    }
     return {
         "microbatch": schedule.microbatch,
         "accumulation": list(schedule.accumulation),
@@ -39,7 +74,7 @@ def expected(model: Shape, precision: Numerics, adam: Adam, schedule: Schedule, 
             "parameters": parameter_count(model),
         },
         "attention": precision.attention,
-        "precision": sites | _activations(precision),
+        "precision": sites | _beside_sites(precision),
         "dataset": [content.stages.get(n, content.dataset) for n in range(1, len(schedule.accumulation) + 1)],
         "tokenizer": content.tokenizer,
         "parent": content.parent,
@@ -48,12 +83,13 @@ def expected(model: Shape, precision: Numerics, adam: Adam, schedule: Schedule, 
 
 def accepted(contract: Contract) -> Column:
     column = expected(contract.model, contract.precision, contract.optimizer, contract.schedule, contract.content)
-    sites = {name: site.recipe for name, site in contract.staged_sites.items()}
-    return column | {"precision": sites | _activations(contract.precision)}
+    sites = {name: site.recipe for name, site in contract.staged_sites.items() if site.backend != UNCONVERTED}
+    return column | {"precision": sites | _beside_sites(contract.precision)}
 
 
-def _activations(precision: Numerics) -> dict[str, str]:
-    return {} if precision.activations == "wide" else {ACTIVATIONS: precision.activations}
+def _beside_sites(precision: Numerics) -> dict[str, str]:
+    activations = {} if precision.activations == "wide" else {ACTIVATIONS: precision.activations}
+    return activations | ({GUARD: precision.guard} if precision.guard else {})
 
 
 def comparable(number: float) -> float:

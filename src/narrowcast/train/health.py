@@ -4,7 +4,7 @@ It is a pass of its own, uncompiled and in evaluation mode, so it leaves no trac
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.data.windows import Batch
-from narrowcast.models.projections import SiteGroup
+from narrowcast.nn.precision import Bound
 from narrowcast.quant.quantized import Quantized
 from narrowcast.train.state import TrainState
 
@@ -36,19 +36,25 @@ class Health:
                 sites[site][kind][operand] = float(f"{count[kind] / max(count['nonzero'], 1):.3g}")
         return dict(sites)
 
+    def excesses(self, limits: Mapping[str, float]) -> dict[str, str]:
+        """The sites with a rate past its limit, in the order that they ran, each with its first such rate in words."""
+        rates, found = self.rates(), dict[str, str]()
+        for site, operand in self.counts:
+            for kind, limit in limits.items():
+                if (rate := rates[site][kind][operand]) > limit:
+                    found.setdefault(site, f"{rate:.1%} {kind} in its {_WORDS.get(operand, operand)}")
+        return found
+
     def suspect(self) -> str:
         """The first site that went wrong, as far as this pass shows."""
         if self.first_not_finite is not None:
             return self.first_not_finite
-        rates = self.rates()
-        for site, operand in self.counts:
-            for kind, limit in _ALARMING.items():
-                if (rate := rates[site][kind][operand]) > limit:
-                    return f"{site}, with {rate:.1%} {kind} in its {_WORDS.get(operand, operand)}"
+        for site, excess in self.excesses(_ALARMING).items():
+            return f"{site}, with {excess}"
         largest = max(self.gradient_norms, key=self.gradient_norms.__getitem__)
         return f"{largest}, whose gradient is the largest (no site's values are out of range)"
 
-    def watch(self, group: SiteGroup, operand: str, x: Tensor, cast: Quantized | None) -> None:
+    def watch(self, group: Bound, operand: str, x: Tensor, cast: Quantized | None) -> None:
         """Sites of a group share their input, and have a slice each of the rest."""
 
         def by_site(tensor: Tensor) -> Iterable[Tensor]:
@@ -78,7 +84,7 @@ def saturated(x: Tensor, q: Quantized) -> Tensor:
 def inspect(state: TrainState, batches: Iterable[Batch]) -> Health:
     """Forward and backward over `batches`, as far as the first that is not finite."""
     health, model = Health(), state.model
-    groups = model.groups()
+    groups = model.precision.layers
     for group in groups:
         group.binding.watcher = partial(health.watch, group)
     model.eval()
@@ -88,10 +94,10 @@ def inspect(state: TrainState, batches: Iterable[Batch]) -> Health:
                 model(state.to_device(batch), loss_scale=state.loss_scale)[1].backward()
                 if health.first_not_finite is not None:
                     break
-        for name, slot in (item for group in groups for item in group.slots().items()):
-            if slot.parameter.grad is not None:
-                norm = slot.of(slot.parameter.grad).norm().nan_to_num(torch.inf)
-                health.gradient_norms[name.removesuffix(".weight")] = float(norm)
+        sites = {site.name for site in model.precision.sites}
+        for name, slot in model.slots().items():
+            if (site := name.removesuffix(".weight")) in sites and slot.parameter.grad is not None:
+                health.gradient_norms[site] = float(slot.of(slot.parameter.grad).norm().nan_to_num(torch.inf))
     finally:
         model.train().zero_grad()
         for group in groups:

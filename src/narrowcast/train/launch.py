@@ -1,8 +1,11 @@
 """The one way from a request to a contract: look at the device, any earlier run and the data, then resolve."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+
+from torch import Tensor
 
 from narrowcast.backends.device import find_device
 from narrowcast.contract.contract import Content, Contract
@@ -10,7 +13,7 @@ from narrowcast.contract.layers import merge
 from narrowcast.contract.memory import check_fits
 from narrowcast.contract.request import Request
 from narrowcast.contract.resolve import moved, resolve
-from narrowcast.contract.settings import Adam, Inputs, Numerics, Schedule, Shape
+from narrowcast.contract.settings import Adam, Inputs, Numerics, Schedule
 from narrowcast.data.cache import open_corpus
 from narrowcast.data.corpus import Corpus
 from narrowcast.data.feed import Feed
@@ -18,6 +21,7 @@ from narrowcast.data.tokenizer import Tokenizer, load_tokenizer
 from narrowcast.errors import CheckError, InputError
 from narrowcast.evidence.policy import Policy, find_policy
 from narrowcast.messages import say
+from narrowcast.models.hub import ModelFiles, check_transformers, find_model
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.run.inherit import check_fits_parent, check_unchanged, inheriting
@@ -25,6 +29,7 @@ from narrowcast.run.record import Ancestor
 from narrowcast.run.trace import Column, expected
 from narrowcast.text import user_path
 from narrowcast.train.process import engine
+from narrowcast.train.weights import read_part
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,9 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
             ancestor = Ancestor(run=str(run.path), step=checkpoint.step, identity=parent.contract.identity)
             lineage = (ancestor, *parent.lineage)
 
+    request, files = with_its_model(request)
+    if files is not None and not lineage:
+        weights = files.identity
     device = find_device(str(request.asked("device", "auto")))
     inputs = merge(request, device).group(Inputs)
     tokenizer = load_tokenizer(inputs.tokenizer)
@@ -83,11 +91,39 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
         contract = _relocated(moved(record.contract, device, contract.control), contract)
 
     # Straight from the request, so that a fault in the resolver, or after it, shows as a difference.
-    shape, numerics = merged.group(Shape, vocab=tokenizer.vocab), merged.group(Numerics)
+    shape, numerics = merged.shape(tokenizer.vocab), merged.group(Numerics)
     requested = expected(shape, numerics, merged.group(Adam), merged.group(Schedule), content)
     launch = Launch(contract, requested, tokenizer, corpus, staged, lineage)
     launch.feed()  # which refuses a corpus that is too short
     return launch
+
+
+def with_its_model(request: Request) -> tuple[Request, ModelFiles | None]:
+    """Look at the files of the request's `model`, unless an earlier run's contract already says what they hold."""
+    name = request.asked("model", None)
+    if name is None or request.pretrained is not None:
+        return request, None
+    if not isinstance(name, str) or not name:
+        raise InputError("model should be a Hugging Face name or a folder. A body's shape goes at the top of the file.")
+    check_transformers()
+    from narrowcast.models.describe import describe
+
+    files = find_model(name)
+    return replace(request, pretrained=describe(files)), files
+
+
+def starting_weights(contract: Contract, source: Checkpoint | None) -> tuple[dict[str, Tensor] | None, str | None]:
+    """The weights of a checkpoint, or else of the contract's pretrained model, with the identity of its files."""
+    if source is not None or contract.inputs.model is None:
+        return None if source is None else read_part(source, "model"), None
+    from narrowcast.models.describe import read_weights
+
+    files = find_model(contract.inputs.model)
+    return read_weights(files), files.identity
+
+
+def parent_checkpoint(launch: Launch) -> Checkpoint | None:
+    return RunFolder(Path(launch.lineage[0].run)).checkpoint(launch.lineage[0].step) if launch.lineage else None
 
 
 def _relocated(stored: Contract, asked: Contract) -> Contract:

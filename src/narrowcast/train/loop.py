@@ -67,6 +67,9 @@ def _loop(trainer: Trainer) -> Outcome:
             run.metrics.append(line)
             log(line)
             show(record)
+            if moved := line.get("moved"):
+                wider = trainer.contract.precision.guard
+                say(f"Step {step}: the guard moved {len(moved)} site(s) to {wider}. {next(iter(moved.values()))}.")
             if "fault" in line:
                 say(f"Step {step} was not finite, and was skipped. See {line['fault']}.")
 

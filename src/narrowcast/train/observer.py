@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from narrowcast.contract.contract import staged_name
 from narrowcast.data.corpus import Corpus
 from narrowcast.data.feed import Feed
-from narrowcast.models.mlp import Mixture, SwiGlu
+from narrowcast.models.mlp import SwiGlu
 from narrowcast.models.norm import Norm
 from narrowcast.nn.attention import CausalAttention
 from narrowcast.nn.binding import matmul_label
 from narrowcast.optim.adamw import MOMENT_DTYPES, MOMENTS, moment_dtype
 from narrowcast.quant.rounding import DTYPE_NAMES
 from narrowcast.recipes import RECIPES, Recipe, recipe_named
-from narrowcast.run.trace import ACTIVATIONS, Column, comparable
+from narrowcast.run.trace import ACTIVATIONS, GUARD, Column, comparable, moved_name
 from narrowcast.sites import Site
 from narrowcast.train.state import TrainState
 from narrowcast.train.weights import weights_digest
@@ -29,14 +29,19 @@ _ATTENTION = ""
 _MOMENT_NAMES = {dtype: name for name, dtype in MOMENT_DTYPES.items()}
 
 
-def starting_point(state: TrainState, parent: Mapping[str, Tensor] | None = None) -> str | None:
-    """The digest of the weights that a new run has; None if they are just those of its seed."""
-    weights, seed = state.tensors("model"), state.contract.schedule.seed
-    if all(torch.equal(weight, state.model.initial(name, weight, seed)) for name, weight in weights.items()):
+def starting_point(
+    state: TrainState, given: Mapping[str, Tensor] | None = None, files: str | None = None
+) -> str | None:
+    """The identity of the weights that a new run has; None if they are just those of its seed.
+
+    They count as the `given` ones even in another dtype, and a pretrained model's go by the identity of its `files`.
+    """
+    if state.model.is_as_seeded():
         return None
-    # A parent's weights may have been stored in another dtype.
-    inherited = parent is not None and all(torch.equal(w, parent[name].to(w)) for name, w in weights.items())
-    return weights_digest(parent if parent is not None and inherited else weights)
+    weights = state.tensors("model")
+    if given is not None and all(torch.equal(weight, given[name].to(weight)) for name, weight in weights.items()):
+        return files or weights_digest(given)
+    return weights_digest(weights)
 
 
 class Observer:
@@ -46,8 +51,7 @@ class Observer:
         self._state, self._feed, self._parent = state, feed, earlier["parent"]
         self._tiers = [{tier} for tier in earlier.get("accumulation", [])]
         self._earlier_data: list[str] = earlier.get("dataset", [])
-        mixtures = (module for module in state.model.modules() if isinstance(module, Mixture))
-        self._routers = {id(p) for mixture in mixtures for p in mixture.router.parameters()}
+        self._routers = set(map(id, state.model.wide_matrices()))
         self._corpora: dict[int, Corpus] = {}
         self._shapes: set[tuple[int, int]] = set()
         self._rates: set[float] = set()
@@ -57,6 +61,7 @@ class Observer:
         self._ran: dict[str, set[tuple[str, str]]] = defaultdict(set)
         self._earlier_precision: dict[str, str] = earlier.get("precision", {})
         self._since = self._last_change(max(state.progress.step, 1))
+        self._moved = dict(state.model.moved)
         self._counts = dict(self._tallies())
         self._hook = state.model.register_forward_hook(self._saw_microbatch)
 
@@ -68,9 +73,9 @@ class Observer:
         """Around one optimizer step."""
         schedule, step = self._state.contract.schedule, self._state.progress.step + 1
         self._microbatches = self._windows = 0
-        if (since := self._last_change(step)) != self._since:
+        if (now := (self._last_change(step), dict(self._state.model.moved))) != (self._since, self._moved):
             self._collect()
-            self._since = since
+            self._since, self._moved = now
         yield
         self._tiers += [set() for _ in range(schedule.stage_at(step) + 1 - len(self._tiers))]
         self._tiers[schedule.stage_at(step)].add(self._microbatches)
@@ -111,10 +116,12 @@ class Observer:
         """The sites of this stage, and those of earlier stages as they were last seen."""
         contract, model = self._state.contract, self._state.model
         promised, recipes = contract.staged_sites, RECIPES | contract.precision.own
-        now = [staged_name(name, self._since) for name in model.precision.calls()]
+        now = [self._key(name) for name in model.precision.calls()]
+        promised |= {self._key(site.name): site for site in model.precision.sites if site.name in self._moved}
         names = dict.fromkeys([*(name for name in ran if name not in (_ATTENTION, ACTIVATIONS)), *now])
         seen = {name: _recipe(ran[name], promised.get(name), recipes) for name in names}
         self._earlier_precision = {k: v for k, v in self._earlier_precision.items() if k != ACTIVATIONS} | seen
+        self._earlier_precision |= {GUARD: guard} if (guard := model.contract.precision.guard) else {}
         if not ran[ACTIVATIONS]:
             return dict(self._earlier_precision)
         savers = sum(isinstance(module, Norm | SwiGlu) for module in model.modules())
@@ -180,9 +187,10 @@ class Observer:
         before, self._counts = self._counts, dict(self._tallies())
         for (site, matmul, label), count in self._counts.items():
             if count != before.get((site, matmul, label)):
-                self._ran[site if site in (_ATTENTION, ACTIVATIONS) else staged_name(site, self._since)].add(
-                    (matmul, label)
-                )
+                self._ran[site if site in (_ATTENTION, ACTIVATIONS) else self._key(site)].add((matmul, label))
+
+    def _key(self, site: str) -> str:
+        return moved_name(site, self._moved[site]) if site in self._moved else staged_name(site, self._since)
 
 
 def _recipe(ran: set[tuple[str, str]], site: Site | None, recipes: Mapping[str, Recipe]) -> str:

@@ -9,9 +9,9 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-import narrowcast
 from narrowcast.errors import InputError
 from narrowcast.hardware import Device
+from narrowcast.version import __version__
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -38,7 +38,7 @@ def check_compiler(device: Device) -> None:
 
 
 def engine() -> dict[str, str]:
-    versions = {"narrowcast": narrowcast.__version__, "python": platform.python_version(), "torch": torch.__version__}
+    versions = {"narrowcast": __version__, "python": platform.python_version(), "torch": torch.__version__}
     versions["threads"] = str(torch.get_num_threads())
     with suppress(PackageNotFoundError):
         versions["triton"] = version("triton")

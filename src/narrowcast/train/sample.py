@@ -4,15 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from narrowcast.backends.device import find_device
-from narrowcast.contract.resolve import moved
-from narrowcast.contract.settings import Control
-from narrowcast.data.tokenizer import load_tokenizer
-from narrowcast.errors import CheckError, InputError
-from narrowcast.models.decoder import Decoder
+from narrowcast.errors import CheckError
 from narrowcast.run.folder import RunFolder
-from narrowcast.train.process import set_up
-from narrowcast.train.weights import read_part
+from narrowcast.train.stored import load
 
 
 @dataclass(frozen=True)
@@ -25,17 +19,8 @@ class Sampling:
 
 def sample(run: RunFolder, prompt: str, sampling: Sampling, device: str) -> str:
     """The text that follows `prompt`."""
-    contract = moved(run.record().contract, find_device(device), Control(compile=False))
-    if (checkpoint := run.last_good(contract.identity)) is None:
-        raise InputError(f"{run.path} has no checkpoint yet.")
-    tokenizer = load_tokenizer(run.tokenizer_name(contract.content.tokenizer))
-    if tokenizer.identity != contract.content.tokenizer:
-        raise CheckError(f"{run.tokenizer_file} is not the tokenizer that this run trained with.")
-    set_up(torch.device(contract.device.name), deterministic=False)
-    model = Decoder(contract, read_part(checkpoint, "model")).eval()
-    model.enter(checkpoint.step)
-    model.precision.load_state_dict(read_part(checkpoint, "scales"))
-
+    stored = load(run, device)
+    model, tokenizer, contract = stored.model, stored.tokenizer, stored.model.contract
     given = tokenizer.encode([prompt.encode(errors="replace").decode()])[0].tolist()
     start = given or tokenizer.separator.tolist() or [0]
     drawn: list[int] = []

@@ -1,6 +1,7 @@
 """Opening a run: a new one, or one that goes on from its last good checkpoint."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from narrowcast.contract.request import Request
 from narrowcast.contract.show import headline
 from narrowcast.errors import CheckError, InputError
 from narrowcast.messages import say
+from narrowcast.models.hub import companions
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.run.record import Ancestor, Record
@@ -42,12 +44,25 @@ def open_run(request: Request, run: RunFolder, resume: bool) -> Trainer:
     if stored is None:
         if launch.tokenizer.definition is not None:
             write_whole(run.tokenizer_file, [launch.tokenizer.definition])
+        _keep_companions(run, record)
         record.write(run.path)
     else:
         run.rewind(trainer.state.progress.step)
         if _lasting(record) != _lasting(stored):
             record.write(run.path)
     return trainer
+
+
+def _keep_companions(run: RunFolder, record: Record) -> None:
+    """A pretrained model's chat template and the like, which an export needs after the original may have gone."""
+    inputs, files = record.contract.inputs, []
+    if record.lineage and inputs.model:
+        files = list(RunFolder(run.path.resolve() / record.lineage[0].run).companions.glob("*"))
+    elif inputs.model and inputs.tokenizer == inputs.model:
+        files = companions(inputs.model)
+    for path in files:
+        run.companions.mkdir(exist_ok=True)
+        shutil.copyfile(path, run.companions / path.name)
 
 
 def _seen_from(run: RunFolder, lineage: tuple[Ancestor, ...]) -> tuple[Ancestor, ...]:

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Batch
-from narrowcast.models.decoder import Decoder
+from narrowcast.models.base import Model
+from narrowcast.models.build import build
 from narrowcast.optim.adamw import MOMENTS, AdamW
+from narrowcast.quant.noise import key_for
 from narrowcast.train.loss_scale import LossScale
 from narrowcast.train.process import set_up
 
@@ -56,7 +58,7 @@ class TrainState:
         self.contract, self.progress = contract, Progress()
         self.device = torch.device(contract.device.name)
         set_up(self.device, contract.control.deterministic)
-        self.model = Decoder(contract, weights)
+        self.model = build(contract, weights)
         self.parameters = list(self.model.parameters())
         adam = contract.optimizer
         self.optimizer = AdamW(
@@ -79,6 +81,8 @@ class TrainState:
         """One optimizer step. The host waits for the device once, at the end, to read the loss."""
         started, before, step = time.perf_counter(), self.progress, self.progress.step + 1
         self.model.enter(step)
+        if self.contract.inputs.model is not None:  # its own code may draw random numbers, as for a router's jitter
+            torch.manual_seed(key_for(self.contract.schedule.seed, step)[0])
         lr = self.contract.optimizer.lr * self.contract.schedule.lr_factor_at(step)
         loss = torch.stack([self.accumulate(self.to_device(batch)) for batch in microbatches]).mean()
         norm, finite = self.update(loss, lr, len(microbatches))
@@ -115,24 +119,18 @@ class TrainState:
         return norm, finite
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean loss in nats a token. It leaves no trace on training."""
-        self.model.eval()
-        total, windows = torch.zeros((), dtype=torch.float64, device=self.device), 0
-        # Uncompiled: the mode and the short last batch would each cost a compilation, for a few forward passes.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            for batch in batches:
-                total += self.model(self.to_device(batch))[0].double() * len(batch)
-                windows += len(batch)
+        """It leaves no trace on training."""
+        loss = mean_loss(self.model.eval(), batches)
         self.model.train()
-        return total.item() / windows
+        return loss
 
     def tensors(self, part: str) -> dict[str, Tensor]:
         """One of PARTS, as views of the live tensors by name."""
         if part == "scales":
             return self.model.precision.state_dict()
-        slots = self.model.slots()
         if part == "model":
-            return {name: slot.weight for name, slot in slots.items()}
+            return self.model.weights()
+        slots = self.model.slots()
         states = {name: self.optimizer.state[slot.parameter] for name, slot in slots.items()}
         return {
             name + suffix: slot.of(states[name][part + suffix])
@@ -144,7 +142,7 @@ class TrainState:
     def held(self) -> list[Tensor]:
         """Every tensor that outlives a microbatch: weights, any gradients, moments, scales and cached casts."""
         tensors = [x for p in self.parameters for x in (p, p.grad, *self.optimizer.state[p].values()) if x is not None]
-        cached = [x for group in self.model.groups() for x in group.binding.cached]
+        cached = [x for layer in self.model.precision.layers for x in layer.binding.cached]
         return [*tensors, *cached, *self.tensors("scales").values()]
 
     def restore(self, progress: Progress, read: Callable[[str], Mapping[str, Tensor]]) -> None:
@@ -163,5 +161,21 @@ class TrainState:
         self.model.precision.load_state_dict(read("scales"))
 
     def to_device(self, batch: Batch) -> Tensor:
-        tokens = torch.from_numpy(batch)
-        return tokens.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tokens
+        return to_device(batch, self.device)
+
+
+def to_device(batch: Batch, device: torch.device) -> Tensor:
+    tokens = torch.from_numpy(batch)
+    return tokens.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tokens
+
+
+def mean_loss(model: Model, batches: Iterable[Batch]) -> float:
+    """In nats a token."""
+    device = torch.device(model.contract.device.name)
+    total, windows = torch.zeros((), dtype=torch.float64, device=device), 0
+    # Uncompiled: the mode and the short last batch would each cost a compilation, for a few forward passes.
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        for batch in batches:
+            total += model(to_device(batch, device))[0].double() * len(batch)
+            windows += len(batch)
+    return total.item() / windows

@@ -7,17 +7,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from narrowcast.errors import CheckError
 from narrowcast.run.audit import persisted
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.run.record import Record
-from narrowcast.run.trace import Column, Trace, accepted
+from narrowcast.run.trace import Column, Trace, accepted, with_moves
 from narrowcast.storage import write_document
+from narrowcast.train.guard import Guard
 from narrowcast.train.health import Health, inspect
-from narrowcast.train.launch import Launch
+from narrowcast.train.launch import Launch, starting_weights
 from narrowcast.train.meters import Meters
 from narrowcast.train.observer import Observer, starting_point
 from narrowcast.train.state import PARTS, Progress, StepRecord, TrainState
@@ -32,11 +32,12 @@ class Trainer:
         self, run: RunFolder, launch: Launch, record: Record, resumed: Checkpoint | None, parent: Checkpoint | None
     ) -> None:
         self.run, self.contract, self.record = run, launch.contract, record
-        source = resumed or parent
-        weights: dict[str, Tensor] | None = None if source is None else read_part(source, "model")
+        weights, files = starting_weights(self.contract, resumed or parent)
         self.state, self.feed, self.saved = TrainState(self.contract, weights), launch.feed(), resumed
+        self.guard = Guard.stored({} if resumed is None else resumed.manifest)
+        self.state.model.moved = self.guard.moved
         if resumed is None:
-            self.course, earlier = Course(), {"parent": starting_point(self.state, weights)}
+            self.course, earlier = Course(), {"parent": starting_point(self.state, weights, files)}
         else:
             manifest = resumed.manifest
             self.state.restore(Progress.stored(manifest["progress"]), partial(read_part, resumed))
@@ -50,7 +51,7 @@ class Trainer:
         """One step, and its line of metrics."""
         step, control = self.state.progress.step + 1, self.contract.control
         self.state.model.enter(step)
-        line: dict[str, Any] = {}
+        line: dict[str, Any] = self._consult_guard(step)
         if control.health_every and (step in (1, self.contract.schedule.steps) or step % control.health_every == 0):
             with suppress(torch.OutOfMemoryError):  # it needs more than a compiled step, and is not worth a run
                 line["sites"] = self._inspect(step, microbatches=1).rates()
@@ -73,6 +74,17 @@ class Trainer:
         ):
             self.invalidate(breach)
         return record, line
+
+    def _consult_guard(self, step: int) -> dict[str, Any]:
+        """Any moves, for the step's line of metrics."""
+        numerics, model = self.contract.precision, self.state.model
+        if numerics.guard is None or step == 1 or step % numerics.guard_every:
+            return {}
+        self.guard = self.guard.after(self._inspect(step, microbatches=1), model, step)
+        model.moved = self.guard.moved
+        model.enter(step)
+        moves = {move.site: move.reason for move in self.guard.moves if move.step == step}
+        return {"moved": moves} if moves else {}
 
     def invalidate(self, reason: str) -> None:
         site = self.course.first_fault or self._inspect(self.state.progress.step).suspect()
@@ -97,11 +109,11 @@ class Trainer:
 
     def _compare(self, observed: Column) -> None:
         step, saved = self.state.progress.step, 0 if self.saved is None else self.saved.step
-        write_document(
-            self.run.audit_file, {"step": step, "checkpoint": saved, "observed": observed, "invalid": self.invalid}
-        )
-        columns = {"requested": self.record.requested, "accepted": accepted(self.contract), "observed": observed}
-        if drift := Trace(columns | {"persisted": persisted(self.run, self.saved)}).differences():
+        moves, check = self.guard.moves, {"step": step, "checkpoint": saved, "observed": observed}
+        write_document(self.run.audit_file, check | {"invalid": self.invalid, "moves": list(map(asdict, moves))})
+        promised = {"requested": self.record.requested, "accepted": accepted(self.contract)}
+        columns = {name: with_moves(column, moves) for name, column in promised.items()} | {"observed": observed}
+        if drift := Trace(columns | {"persisted": persisted(self.run, self.saved, moves)}).differences():
             lines = [f"Stopped at step {step}: the run has drifted from its contract.", *drift.values()]
             lines += [
                 f"The token cache {c.folder} was damaged. --resume makes it again." for c in self._corpora if c.damaged
@@ -113,6 +125,7 @@ class Trainer:
             "identity": self.contract.identity,
             "progress": asdict(self.state.progress),
             "course": asdict(self.course),
+            "guard": asdict(self.guard),
             "observed": observed,
             "weights": weights_digest(self.state.tensors("model")),
             "metrics": self.run.metrics.seal(),

@@ -179,14 +179,10 @@ def cast_blocks(x: Tensor, spec: str, key: Tensor | None, rows: bool, columns: b
         "OFFSET": exponent_offset(cast), "LENGTH": cast.block[1], "SQUARE": cast.block[0] > 1,
         "TILE": tile, "num_warps": tile // 8,
     }  # fmt: skip
-    for measure in (True, False) if _needs_measuring(cast) else (False,):
+    for measure in (True, False) if cast.measured_first else (False,):
         grid, given = (down * across, stack[0] if stack else 1), key if cast.stochastic else None
         launch(block_cast_kernel, grid, x, *pointers, given, *geometry, MEASURE=measure, **options)
     return [tensor for way in ways if way for tensor in way[:3] if tensor is not None]
-
-
-def _needs_measuring(cast: Cast) -> bool:
-    return cast.block == ROW or cast.scale == "e4m3_two_level"
 
 
 def _outputs(x: Tensor, cast: Cast, height: int, width: int) -> list[Tensor | None]:
@@ -200,7 +196,7 @@ def _outputs(x: Tensor, cast: Cast, height: int, width: int) -> list[Tensor | No
         scales = x.new_empty(*stack, height, width // length, dtype=torch.float32)
     outer = x.new_empty(*stack, 1, 1, dtype=torch.float32) if cast.scale == "e4m3_two_level" else None
     measured = (*stack, height if cast.block == ROW else 1)
-    return [data, scales, outer, x.new_zeros(measured, dtype=torch.int32) if _needs_measuring(cast) else None]
+    return [data, scales, outer, x.new_zeros(measured, dtype=torch.int32) if cast.measured_first else None]
 
 
 def _as_pointer(tensor: Tensor | None, place: int) -> Tensor | None:

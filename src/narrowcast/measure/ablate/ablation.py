@@ -35,6 +35,7 @@ _HEADROOM = 0.8
 @dataclass(frozen=True)
 class Ablation:
     axis: str
+    names: list[str]
     seeds: range
     requests: list[Request]
     contracts: list[Contract]
@@ -42,29 +43,29 @@ class Ablation:
     chosen: list[str]
 
     @classmethod
-    def plan(cls, request: Request, axis: str, names: Sequence[str], seeds: int) -> "Ablation":
-        """Whatever can be refused is refused here, before any work."""
+    def plan(
+        cls, request: Request, axis: str, names: Sequence[str], seeds: int, values: Sequence[object] = ()
+    ) -> "Ablation":
+        """Whatever can be refused is refused here, before any work. The axis takes `values`, or else the names."""
         if len(names) < 2:
             raise InputError(f"--candidates needs a baseline and one other at least, as in {names[0]},{names[0]}.")
         if request.asked("stop_after", None) is not None:
             raise InputError("An ablation compares whole runs. Use --steps in place of stop_after.")
-        if request.flags.get(axis, names[0]) not in names:
+        if not values and request.flags.get(axis, names[0]) not in names:
             raise InputError(f"{axis} is the axis that varies. Put {request.flags[axis]} among the --candidates.")
         # The other axes take the values that train would give them, and keep them for every candidate.
         usual = prepare(request, quiet=True).contract
         pinned = {key: usual.settings[key] for key in AXES} | {"keep_checkpoints": 1, "tensorboard": False}
-        requests = [replace(request, flags=request.flags | pinned | {axis: name}) for name in names]
+        requests = [replace(request, flags=request.flags | pinned | {axis: value}) for value in values or names]
         contracts = [prepare(candidate, must_fit=True, quiet=True).contract for candidate in requests]
         if axis == "linear" and len(set(names)) > 1 and len({contract.identity for contract in contracts}) == 1:
             raise InputError("The rules fix every site's recipe, so these candidates would all be the same run.")
         Ledger(user_path(usual.control.ledger)).check_writable()
         command = ablate_command(request, axis, names) + (f" --seeds {seeds}" if seeds > 1 else "")
         chosen = [key for key in AXES if usual.sources[key] in USER_SOURCES]
-        return cls(axis, range(usual.schedule.seed, usual.schedule.seed + seeds), requests, contracts, command, chosen)
-
-    @property
-    def names(self) -> list[str]:
-        return [contract.settings[self.axis] for contract in self.contracts]
+        names = list(names) if values else [contract.settings[axis] for contract in contracts]
+        first = usual.schedule.seed
+        return cls(axis, names, range(first, first + seeds), requests, contracts, command, chosen)
 
     @cached_property
     def swapping(self) -> bool:
@@ -85,7 +86,9 @@ class Ablation:
             ]
             for n, (name, request) in enumerate(zip(self.names, self.requests, strict=True))
         ]
-        say(f"{first.body} ({first.size}) on {first.device.model}: {' against '.join(self.names)}")
+        say(
+            f"{first.inputs.model or first.body} ({first.size}) on {first.device.model}: {' against '.join(self.names)}"
+        )
         if self.swapping:
             say("The candidates do not fit in memory together, so each waits on the disk between its turns.")
         windows: list[Window] = []
@@ -118,7 +121,7 @@ class Ablation:
 
     def _keep(self, runs: Sequence[Sequence[Runner]], windows: list[Window], complete: bool, folder: Path) -> Evidence:
         first = self.contracts[0]
-        candidates = [summarise(n, self.axis, contract, runs, windows) for n, contract in enumerate(self.contracts)]
+        candidates = [summarise(n, self.axis, self.names[n], c, runs, windows) for n, c in enumerate(self.contracts)]
         valid = [candidate.valid for candidate in candidates]
         winner, verdict = decide(self.names, valid, windows, steps_by_tier(first), first.validity.min_effect)
         record = Evidence(

@@ -21,8 +21,10 @@ def steps_by_tier(contract: Contract) -> Counter[int]:
     return Counter(map(contract.schedule.accumulation_at, range(1, contract.schedule.steps + 1)))
 
 
-def summarise(index: int, axis: str, contract: Contract, runs: Sequence[Seeds], windows: Sequence[Window]) -> Candidate:
-    own, name = runs[index], contract.settings[axis]
+def summarise(
+    index: int, axis: str, name: str, contract: Contract, runs: Sequence[Seeds], windows: Sequence[Window]
+) -> Candidate:
+    own = runs[index]
     val_losses = [runner.val_loss for runner in own]
     gaps = [_gap(own, other) for other in runs]
     gap = gaps[0]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.hardware import Device
-from narrowcast.models.decoder import Decoder
 from narrowcast.models.projections import Projections
 from narrowcast.recipes import RECIPES
 
@@ -54,7 +53,7 @@ class _Group(nn.Module):
         return self.layer(x)
 
 
-def adopt(model: Decoder, device: Device) -> None:
+def adopt(model: nn.Module, device: Device) -> None:
     """Hand a dense decoder's blocks over to torchao, with their sites grouped as ours are."""
     for module in list(model.modules()):
         if isinstance(module, Projections):

@@ -1,0 +1,28 @@
+from typing import Annotated
+
+from typer import Option
+
+from narrowcast.cli.options import Json, answer, output_folder, takes_request
+from narrowcast.contract.request import Request
+from narrowcast.storage import write_document
+
+
+@takes_request
+def probe(
+    request: Request,
+    candidates: Annotated[str | None, Option(help="The recipes to try. Default: fp8,nvfp4.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Try each recipe at each site alone, and rank the sites by what that does to the gradient."""
+    folder = output_folder(request, "probe")
+    from narrowcast.measure.tune.launch import subject_of
+    from narrowcast.measure.tune.probe import CANDIDATES, probe_subject
+    from narrowcast.measure.tune.subject import candidate_recipes
+
+    with subject_of(request, keep_rules=False) as (subject, contract):
+        recipes = candidate_recipes(CANDIDATES if candidates is None else candidates, contract.precision.own)
+        folder.mkdir(parents=True, exist_ok=True)
+        found = probe_subject(subject, dict.fromkeys(subject.layers, recipes))
+    write_document(folder / "probe.json", found.as_json())
+    found.heat_map(folder / "probe.png")
+    answer(as_json, found.as_json() | {"out": str(folder)}, f"{found}\nSaved probe.json and probe.png in {folder}")

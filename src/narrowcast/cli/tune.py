@@ -1,0 +1,59 @@
+import shlex
+from dataclasses import replace
+from typing import Annotated
+
+from typer import Option
+
+from narrowcast.cli.options import Json, answer, output_folder, takes_request
+from narrowcast.contract.request import Request, read_config
+from narrowcast.errors import InputError
+from narrowcast.evidence.conditions import command_words
+from narrowcast.gpus import GPUS, gpu_named
+from narrowcast.report.ablation import as_text
+from narrowcast.text import user_path
+
+
+@takes_request
+def tune(
+    request: Request,
+    candidates: Annotated[str | None, Option(help="The recipes to try. Default: the usual native ones.")] = None,
+    budget: Annotated[float, Option(help="By what share the rules may raise a batch's loss.")] = 0.01,
+    gradient_budget: Annotated[float, Option(help="What relative error they may give its gradient.")] = 0.5,
+    gpu: Annotated[
+        str | None, Option(help=f"Estimate the times for a GPU that is not here: {', '.join(GPUS)}.")
+    ] = None,
+    ideal: Annotated[bool, Option("--ideal", help="With --gpu, count the matmuls' arithmetic alone.")] = False,
+    confirm: Annotated[bool, Option(help="Train with and without the rules, as ablate would.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Choose the fastest recipe for each site within a budget of quality, and write that as a config file."""
+    out = user_path(str(request.asked("out", "")))
+    to_file = out.suffix == ".toml"
+    if to_file and out.exists():
+        raise InputError(f"{out} exists already. Choose another --out.")
+    folder = output_folder(replace(request, flags=request.flags | {"out": None}) if to_file else request, "tune")
+    path, named = out if to_file else folder / "tuned.toml", None if gpu is None else gpu_named(gpu)
+    from narrowcast.measure.tune import launch
+    from narrowcast.measure.tune.subject import candidate_recipes
+    from narrowcast.measure.tune.tune import Aim, tune_subject
+
+    aim, record = Aim(budget, gradient_budget, named, ideal), None
+    with launch.subject_of(request, keep_rules=True) as (subject, contract):
+        recipes = None if candidates is None else candidate_recipes(candidates, contract.precision.own)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tuning = tune_subject(subject, recipes, aim)
+    del subject  # the ablation needs its memory
+    if tuning.rules and confirm:
+        own = {"candidates": candidates, "budget": budget, "gradient-budget": gradient_budget, "gpu": gpu}
+        words = [f"--{key}={value}" for key, value in own.items() if value is not None] + ["--ideal"] * ideal
+        tuning, record = launch.confirm(request, tuning, folder, shlex.join([*command_words("tune", request), *words]))
+
+    settings = (read_config(request.config) if request.config else {}) | request.flags
+    settings |= {"rules": contract.precision.rules, "recipes": contract.precision.recipes, "linear_from_stage": {}}
+    tuning.save(path, {key: value for key, value in settings.items() if key != "out" and value != {}})
+    parts = [
+        *([as_text(record)] if record else []),
+        str(tuning),
+        f"To use it: narrowcast train {shlex.quote(str(path))}",
+    ]
+    answer(as_json, tuning.as_json() | {"config": str(path), "ablation": record and record.id}, "\n\n".join(parts))

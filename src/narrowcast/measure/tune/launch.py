@@ -1,0 +1,64 @@
+"""`probe` and `tune` for a request: its model with the weights that it would start from, on its first microbatch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from narrowcast.contract.contract import Contract
+from narrowcast.contract.layout import matmul_weights
+from narrowcast.contract.request import Request
+from narrowcast.errors import CheckError, first_line
+from narrowcast.evidence.record import Evidence
+from narrowcast.measure.ablate.ablation import Ablation
+from narrowcast.measure.tune.subject import Subject, on_the_bench
+from narrowcast.measure.tune.tune import Tuning
+from narrowcast.models.build import build
+from narrowcast.sites import first_match
+from narrowcast.train.launch import parent_checkpoint, prepare, starting_weights
+from narrowcast.train.process import set_up
+from narrowcast.train.signals import stop_requests
+from narrowcast.train.state import to_device
+
+
+def in_bf16(request: Request) -> Request:
+    return replace(request, flags=request.flags | {"linear": "bf16", "linear_from_stage": {}})
+
+
+@contextmanager
+def subject_of(request: Request, keep_rules: bool) -> Iterator[tuple[Subject, Contract]]:
+    """With `keep_rules`, the sites that a rule names stay under it, and are not tried."""
+    request = in_bf16(request)
+    launch = prepare(replace(request, flags=request.flags | {"compile": False}), must_fit=True, quiet=True)
+    contract, device = launch.contract, torch.device(launch.contract.device.name)
+    set_up(device, deterministic=False)
+    rules = {pattern: contract.precision.recipe(name) for pattern, name in contract.precision.rules.items()}
+    linears = {weight.name for weight in matmul_weights(contract.model) if weight.role == "linear"}
+    tried = {name for name in linears if not (keep_rules and first_match([name], rules))}
+    try:
+        model = build(contract, starting_weights(contract, parent_checkpoint(launch))[0], grouped=False)
+        tokens = to_device(launch.feed().training(1)[0], device)
+        layers = [layer for layer in model.precision.layers if layer.binding.sites[0].name in tried]
+        with on_the_bench(model, lambda model: model(tokens)[1], contract.control.backend, layers) as subject:
+            yield subject, contract
+    except torch.OutOfMemoryError as error:
+        raise CheckError(f"The device ran out of memory: {first_line(error)[:200]} Lower --microbatch.") from None
+
+
+def confirm(request: Request, tuning: Tuning, folder: Path, command: str) -> tuple[Tuning, Evidence]:
+    """Train with and without the rules at matched work. After an estimate, only their quality is on trial."""
+    request, given = in_bf16(request), request.flags.get("rules", {})
+    ablation = Ablation.plan(request, "rules", ["bf16", "tuned"], 1, values=[given, given | tuning.rules])
+    with stop_requests() as stop:
+        record = replace(ablation, command=command).run(folder, stop)
+    if not record.complete:
+        raise CheckError(f"The ablation was interrupted, so the rules are not confirmed. Its record is {record.id}.")
+    tuned = record.candidates[1]
+    if not tuned.valid:
+        return tuning.withdrawn(f"in a matched ablation, {tuned.reason}"), record
+    if not tuning.estimated and record.winner != tuned.name:
+        return tuning.withdrawn("in a matched ablation, the rules were not surely faster"), record
+    what = "their quality, but not their speed" if tuning.estimated else "them"
+    return replace(tuning, verdict=f"{tuning.verdict} The ablation {record.id} confirms {what}."), record

@@ -1,0 +1,63 @@
+"""What the trainer asks of a model, whether it is a body or a pretrained one."""
+
+from torch import Tensor, nn
+
+from narrowcast.contract.contract import Contract
+from narrowcast.models.projections import Slot
+from narrowcast.nn.precision import Precision
+from narrowcast.sites import Choice
+
+_GUARD_REASON = "the guard moved it"
+
+
+class Model(nn.Module):
+    precision: Precision
+
+    def __init__(self, contract: Contract) -> None:
+        super().__init__()
+        self.contract = contract
+        self.moved: dict[str, int] = {}
+        """The sites that the guard has moved, each with its first step under the guard's recipe."""
+        self._entered = (1, 0)
+
+    def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
+        """tokens [batch, sequence + 1] → the mean cross-entropy, and the loss to descend: with any balance, scaled."""
+        raise NotImplementedError
+
+    def next_logits(self, tokens: Tensor) -> Tensor:
+        """tokens [batch, sequence] → the logits of the token that follows, [batch, vocab]."""
+        raise NotImplementedError
+
+    def slots(self) -> dict[str, Slot]:
+        """Every weight, by the name that a checkpoint gives it. A tied one is listed once."""
+        raise NotImplementedError
+
+    def wide_matrices(self) -> list[Tensor]:
+        """Those that stay in FP32 when the other weights are BF16."""
+        raise NotImplementedError
+
+    def weights(self) -> dict[str, Tensor]:
+        """All that a checkpoint keeps of it, as views of the live tensors."""
+        return {name: slot.weight for name, slot in self.slots().items()}
+
+    def is_as_seeded(self) -> bool:
+        return False
+
+    @property
+    def scales_loss(self) -> bool:
+        return any(layer.binding.recipe.scales_loss for layer in self.precision.layers)
+
+    def enter(self, step: int) -> None:
+        """Take up the recipes that the schedule and the guard have for this step."""
+        contract, numerics = self.contract, self.contract.precision
+        entering = numerics.last_change(contract.schedule.stage_at(step) + 1), len(self.moved)
+        if entering == self._entered:
+            return
+        self._entered, due = entering, {site.name: site for site in contract.sites_at(step)}
+        for name in self.moved:
+            wider = Choice(numerics.recipe(str(numerics.guard)), _GUARD_REASON)
+            due[name] = wider.on(contract.device, contract.control.backend, name, due[name].parameters)
+        for layer in self.precision.layers:
+            sites = [due[site.name] for site in layer.binding.sites]
+            layer.binding.switch(sites, numerics.recipe(sites[0].recipe), layer.weight, contract.device)
+        self.precision.gather()

@@ -1,0 +1,22 @@
+"""From a contract to its model."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from narrowcast.contract.contract import Contract
+from narrowcast.contract.layout import Pretrained
+from narrowcast.models.base import Model
+from narrowcast.models.decoder import Decoder
+from narrowcast.models.hub import check_transformers
+
+
+def build(contract: Contract, weights: Mapping[str, Tensor] | None = None, grouped: bool = True) -> Model:
+    """Unless `grouped`, each site of a body has a matmul of its own, as in a pretrained model."""
+    if not isinstance(contract.model, Pretrained):
+        return Decoder(contract, weights, grouped)
+    check_transformers()
+    from narrowcast.models.pretrained import PretrainedModel
+
+    assert weights is not None
+    return PretrainedModel(contract, weights)

@@ -1,0 +1,100 @@
+"""What transformers makes of a model's files: its shape and sites, and its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.initialization import no_init_weights
+
+from narrowcast.contract.layout import Pretrained, Role, Weight
+from narrowcast.errors import InputError, first_line
+from narrowcast.models.hub import ModelFiles
+from narrowcast.nn.survey import Found, block_lists, place_among, survey
+from narrowcast.sites import HEAD_REASON, ROUTER_REASON
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    logging = transformers.utils.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def empty_model(fields: dict[str, Any], device: str, **options: Any) -> Any:
+    """In FP32, with its weights left as they are found in memory."""
+    with quietly(), torch.device(device), no_init_weights():
+        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(dict(fields))
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+    model.tie_weights()
+    return model
+
+
+def describe(files: ModelFiles) -> Pretrained:
+    if "quantization_config" in files.config:
+        raise InputError(f"The model {files.name!r} is quantized already. Give the one that it was made from.")
+    try:
+        model = empty_model(files.config, "meta")
+        _check_trainable(model)
+        config, blocks = model.config.get_text_config(), block_lists(model)
+        matmuls = tuple(_weight(item, place_among(blocks, item.name)[0]) for item in survey(model))
+        heads, table = config.num_attention_heads, model.get_input_embeddings().weight
+        experts = max((weight.shape[0] for weight in matmuls if len(weight.shape) == 3), default=0)
+        return Pretrained(
+            layers=max(blocks.values()),
+            width=config.hidden_size,
+            heads=heads,
+            kv_heads=getattr(config, "num_key_value_heads", None) or heads,
+            head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+            mlp=max(weight.shape[-1] for weight in matmuls),
+            experts=experts,
+            top_k=getattr(config, "num_experts_per_tok", None) or 1,
+            balance=0,
+            tied=model.get_output_embeddings().weight is table,
+            vocab=len(table),
+            positions=getattr(config, "max_position_embeddings", None),
+            parameters=sum(p.numel() for p in model.parameters()),
+            matmuls=matmuls,
+            config=files.config,
+        )
+    except Exception as error:  # a config can be wrong in any way
+        raise InputError(
+            f"The model {files.name!r} ({files.config.get('model_type')}) is no causal language model that narrowcast "
+            f"can train: {type(error).__name__}: {first_line(error)[:200]}"
+        ) from None
+
+
+def read_weights(files: ModelFiles) -> dict[str, Tensor]:
+    """By the names of the live model, which may differ from those in its files."""
+    try:
+        with quietly():
+            model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+                files.folder, use_safetensors=True, trust_remote_code=False, dtype="auto", output_loading_info=True
+            )
+    except Exception as error:
+        raise InputError(f"Cannot read the weights of {files.name!r}: {first_line(error)[:200]}") from None
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(f"The files of {files.name!r} lack {len(missing)} of its weights, such as {missing[0]}.")
+    return dict(model.state_dict())
+
+
+def _check_trainable(model: nn.Module) -> None:
+    config: Any = model.config
+    if config.is_encoder_decoder or not any(getattr(module, "is_causal", False) for module in model.modules()):
+        raise ValueError("it has no causal self-attention that transformers lets another kernel run")
+
+
+def _weight(item: Found, block: int | None) -> Weight:
+    roles: dict[str, Role] = {HEAD_REASON: "head", ROUTER_REASON: "router"}
+    if item.layer is None:
+        return Weight(item.name, tuple(item.matrix.shape), "unconverted", block, item.reason)
+    return Weight(item.name, tuple(item.matrix.shape), roles.get(item.reason, "linear"), block)

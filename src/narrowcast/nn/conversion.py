@@ -1,0 +1,106 @@
+"""Binding a model's layers to the recipes chosen for them, and letting go again."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from narrowcast.backends import device as devices
+from narrowcast.errors import InputError
+from narrowcast.nn.binding import Binding
+from narrowcast.nn.layers import Member, Narrow, Origin, adopt, release
+from narrowcast.nn.precision import Precision
+from narrowcast.nn.survey import Found
+from narrowcast.quant.rounding import DTYPE_NAMES
+from narrowcast.sites import UNCONVERTED, Choice, Site
+
+if TYPE_CHECKING:
+    from transformers import TrainerCallback
+
+
+class Conversion(Precision):
+    """The `Precision` of a user's model. Whatever can be refused is refused before the model changes."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        found: Sequence[Found],
+        choices: Mapping[str, Choice],
+        backend: str,
+        cache_weights: bool = False,
+        notes: Sequence[str] = (),
+        seed: int = 0,
+    ) -> None:
+        bindings = {
+            i.name: bind(i.name, i.matrix, choices[i.name], backend, cache_weights) for i in found if i.name in choices
+        }
+        self.handles: list[RemovableHandle] = []
+        self._nesting: list[nn.TransformerEncoder] = []
+        self._model, members = model, dict[str, Member]()
+        for layer in dict.fromkeys(item.layer for item in found if item.layer is not None and item.name in choices):
+            own = [item for item in found if item.layer is layer]
+            origin = Origin(type(layer), own[0].transposed, {i.attribute: choices[i.name] for i in own}, backend)
+            adopted = adopt(layer, origin, {item.attribute: bindings[item.name] for item in own})
+            members |= {member.binding.sites[0].name: member for member in adopted}
+        self.adopted: list[Member] = list(members.values())
+        super().__init__([members.get(item.name) or _left(item) for item in found], notes, seed)
+        self._close_fast_paths()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy must not take the original's hooks away, nor drag their optimizer along."""
+        return vars(self) | {"handles": []}
+
+    def store_frozen_narrow(self) -> int:
+        """Returns how many weights that were. One that is tied to another layer stays as it is."""
+        uses = Counter(id(p) for _, p in self._model.named_parameters(remove_duplicate=False))
+        parameters = {member: getattr(member.module, member.name) for member in self.adopted}
+        frozen = [member for member, p in parameters.items() if not p.requires_grad and uses[id(p)] == 1]
+        frozen = [member for member in frozen if member.binding.recipe.weight.rows.element.narrow]
+        for member in frozen:
+            member.module.store_narrow(member.name)
+        return len(frozen)
+
+    def undo(self) -> None:
+        """Give the model back its own layers. Weights that were stored narrow only come back rounded."""
+        for member in self.adopted:
+            if isinstance(member.module, Narrow):
+                release(member.module)
+        for handle in self.handles:
+            handle.remove()
+        for encoder in self._nesting:
+            encoder.use_nested_tensor = True
+        self.layers, self.adopted, self._nesting = [], [], []
+
+    def callback(self) -> "TrainerCallback":
+        """For transformers' Trainer: it ends each step, and keeps this state in the Trainer's checkpoints."""
+        try:
+            from narrowcast.nn.callback import PrecisionCallback
+        except ImportError:
+            raise InputError("The callback needs transformers. Run: pip install 'narrowcast[transformers]'") from None
+        return PrecisionCallback(self)
+
+    def _close_fast_paths(self) -> None:
+        """In inference PyTorch's encoder reads its linears' weights directly, unless one of its modules has a hook."""
+        for module in self._model.modules():
+            if isinstance(module, nn.TransformerEncoderLayer):
+                self.handles.append(module.linear1.register_forward_pre_hook(_nothing))
+            elif isinstance(module, nn.TransformerEncoder) and module.use_nested_tensor:
+                module.use_nested_tensor = False
+                self._nesting.append(module)
+
+
+def bind(name: str, weight: Tensor, choice: Choice, backend: str, cache_weight: bool = False) -> Binding:
+    device = devices.describe(weight.device)
+    return Binding([choice.on(device, backend, name, weight.numel())], choice.recipe, weight, device, cache_weight)
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def _left(item: Found) -> Site:
+    stored = DTYPE_NAMES.get(item.weight.dtype, str(item.weight.dtype))
+    size = 0 if isinstance(item.weight, nn.UninitializedParameter) else item.weight.numel()
+    return Site(item.name, stored, UNCONVERTED, item.reason, size)

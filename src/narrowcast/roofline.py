@@ -1,0 +1,70 @@
+"""An estimate of a linear layer's time on a GPU: each matmul at its slower limit, and each cast as memory traffic."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from narrowcast.casts import Cast
+from narrowcast.gpus import GPUS, Gpu, gpu_of
+from narrowcast.hardware import Device
+from narrowcast.recipes import MATMULS, OPERANDS, RECIPES, Recipe
+
+# Assumptions, and not measurements.
+LAUNCH_SECONDS, BANDWIDTH_REACHED = 3e-6, 0.85
+MANY_TOKENS = 16_384
+_WIDE_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call of a site. With `experts`, the tokens are those of all of them together."""
+
+    tokens: int
+    inputs: int
+    outputs: int
+    experts: int | None = None
+    matmuls: tuple[str, ...] = tuple(MATMULS)
+
+
+def why_not(gpu: Gpu, recipe: Recipe) -> str | None:
+    return Device("meta", gpu.model, bf16=True, capability=gpu.capability, triton=True).why_not_recipe(recipe)
+
+
+def seconds(gpu: Gpu, recipe: Recipe, work: Work, ideal: bool = False) -> float:
+    """Infinite if the recipe is not native there. `ideal` counts the arithmetic alone, as for a very wide layer."""
+    if why_not(gpu, recipe):
+        return math.inf
+    weights, bandwidth = work.inputs * work.outputs, gpu.terabytes_a_second * 1e12 * BANDWIDTH_REACHED
+    sizes = {"input": work.tokens * work.inputs, "weight": weights * (work.experts or 1)}
+    sizes["grad"] = work.tokens * work.outputs
+    total, casts = 0.0, {operand: list[Cast]() for operand in OPERANDS}
+    for matmul in work.matmuls:
+        read = {name.partition("_")[0]: recipe.casts[name] for name in MATMULS[matmul]}
+        bits = max(cast.element.bits for cast in read.values())
+        rate = gpu.teraflops[(bits <= 8) + (bits <= 4)] * 1e12 * gpu.reached[bits <= 8]
+        moved = sum(size * (read[name].bytes if name in read else _WIDE_BYTES) for name, size in sizes.items())
+        arithmetic = 2 * work.tokens * weights / rate
+        total += arithmetic if ideal else max(arithmetic, moved / bandwidth) + LAUNCH_SECONDS
+        for name, cast in read.items():
+            casts[name] += [cast] if cast.element.narrow and not ideal else []
+    for name, wanted in casts.items():
+        reads = sum(1 + cast.measured_first for cast in set(wanted))
+        total += sizes[name] * (reads * _WIDE_BYTES + sum(cast.bytes for cast in wanted)) / bandwidth
+        total += reads * LAUNCH_SECONDS
+    return total
+
+
+def too_small(sites: Iterable[tuple[str, Recipe, tuple[int, ...]]], device: Device) -> list[str]:
+    """A warning for the narrow sites, given with their weights' shapes, whose casts would cost more than they save."""
+    small: dict[tuple[str, str], list[str]] = {}
+    for name, recipe, (*stack, outputs, inputs) in sites:
+        gpus = (gpu_of(device.model), GPUS["h100"], GPUS["b200"])
+        gpu = next((gpu for gpu in gpus if gpu and not why_not(gpu, recipe)), None)
+        work = Work(MANY_TOKENS, inputs, outputs, stack[0] if stack else None)
+        if recipe.narrow and gpu and seconds(gpu, recipe, work) > seconds(gpu, RECIPES["bf16"], work):
+            small.setdefault((recipe.name, gpu.name), []).append(f"{name} ({outputs}×{inputs})")
+    return [
+        f"Warning: {len(names)} site(s), such as {names[0]}, are too small to gain from {recipe}. By an estimate for "
+        f"the {gpu.upper()}, they would be slower than BF16. tune measures that."
+        for (recipe, gpu), names in small.items()
+    ]
