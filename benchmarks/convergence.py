@@ -28,6 +28,7 @@ class Comparison:
 
 
 _WITHOUT = ("no_two_level", "no_2d", "no_stochastic", "no_hadamard", "no_wide_blocks")
+_ON_RANKS = {"body=swift linear=fp32": 3e-5, "body=swift linear=fp8_delayed": 0.01, "body=moe": 0.01}
 STUDIES = {
     "edge": [
         Comparison(EDGE, "linear=fp8_delayed", 0.01),
@@ -48,6 +49,16 @@ STUDIES = {
     "guards": [
         *(Comparison(SIX_BLOCKS, f"linear=nvfp4+{modifier}") for modifier in _WITHOUT),
         Comparison(SIX_BLOCKS, "linear=nvfp4+no_guards", 0.02, should_pass=False),
+    ],
+    "ranks": [
+        Comparison(
+            f"{model} steps=60 layers=2 width=64 mlp=128 head_dim=32 sequence=64 holdout_tokens=20000",
+            f"nproc={ranks} microbatch={16 // ranks} strategy={strategy}",
+            gate,
+        )
+        for model, gate in _ON_RANKS.items()
+        for ranks in (2, 4)
+        for strategy in ("ddp", "fsdp")
     ],
     "pretrained": [
         Comparison(f"model={name} steps=30 holdout_tokens=4096 health_every=0", "linear=fp8_rowwise", 0.01)
@@ -74,7 +85,7 @@ def run(corpus: str, seed: int, settings: str) -> tuple[float, str]:
         loss = narrowcast("train", *flags, "--out", out)["val_loss"] or float("inf")
         observed = narrowcast("audit", out)["fields"]["precision"]["observed"]
         sizes = {s["name"]: s["parameters"] for s in json.loads(Path(out, "contract.json").read_bytes())["sites"]}
-    print(f"seed {seed}, {settings}: {loss:.4f}", file=sys.stderr, flush=True)
+    print(f"seed {seed}, {settings}: {loss:.6f}", file=sys.stderr, flush=True)
     narrow, total = sum(n for name, n in sizes.items() if recipe_named(observed[name]).narrow), sum(sizes.values())
     return loss, f"{narrow / total:.0%} narrow ({narrow / (total - sizes['lm_head']):.1%} without the head)"
 

@@ -6,8 +6,22 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+_muted = False
+
+
+def mute(muted: bool) -> None:
+    """Of a job's ranks, only the first speaks."""
+    global _muted
+    _muted = muted
+
+
+def is_muted() -> bool:
+    return _muted
+
 
 def say(message: str) -> None:
+    if _muted:
+        return
     with suppress(OSError):  # a closed terminal or a full log should not end a run
         print(message, file=sys.stderr, flush=True)
 

@@ -1,6 +1,7 @@
 """`convert` on Hugging Face models, with PEFT and the Trainer."""
 
 import copy
+import io
 
 import peft
 import pytest
@@ -145,6 +146,23 @@ def test_a_narrow_only_weight_is_saved_loaded_moved_and_given_back(kind):
         model.requires_grad_(True)(hf.TOKENS)
     precision.undo()
     torch.testing.assert_close(dict(model.state_dict()), dict(state), rtol=0, atol=0)
+
+
+def test_a_head_stays_wide_under_peft_and_adapted_experts_stay_whole():
+    config = peft.LoraConfig(target_modules=["q_proj", "w1", "w2", "w3"], modules_to_save=["lm_head"])
+    model = peft.get_peft_model(hf.model("mixtral"), config)
+    sites = nc.convert(model, "fp8", narrow_frozen=True).sites
+    assert [site.backend for site in sites if "lm_head" in site.name] == ["unconverted"] * 2
+    assert all(grad.isfinite().all() for grad in hf.gradients(model).values())
+
+
+@each_model
+def test_the_whole_model_can_be_saved_by_torch(kind):
+    model, file = hf.model(kind), io.BytesIO()
+    nc.convert(model, "fp8")
+    torch.save(model, file)
+    assert b"narrowcast.nn.layers" in file.getvalue()
+    assert torch.equal(hf.loss(copy.deepcopy(model)), hf.loss(model))
 
 
 def test_narrow_frozen_with_nothing_frozen_is_refused():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 from support import hf, small
 
+from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Windows
+from narrowcast.run.folder import RunFolder
+from narrowcast.train.stored import load
 
 SETTINGS = {"size": "tiny", "device": "cpu", "steps": 4, "sequence": 24, "holdout_tokens": 100, "lr": 1e-3}
 
@@ -100,6 +104,27 @@ def test_it_can_be_ablated_promoted_probed_and_tuned(corpus, tmp_path, monkeypat
     assert small.narrowcast("resolve", tuned["config"], "--json").json["rules"] == tuned["rules"] != {}
 
 
+def test_blocks_compile_under_recomputation(corpus, tmp_path, monkeypatch):
+    torch.compiler.reset()
+    graphs, folder = [], hf.saved("llama", tmp_path / "model")
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    assert command("train", folder, corpus, "--compile", "--recompute", "--out", tmp_path / "run", steps=1).status == 0
+    assert max(len(graph.graph.nodes) for graph in graphs) > 50
+
+
+def test_an_unusual_config_is_stored_whole_with_no_dropout_and_a_router_in_fp32(corpus, tmp_path, monkeypatch):
+    folder = hf.saved("mixtral", tmp_path / "model")
+    edited(limit=[0, float("inf")], return_dict=False, quantization_config=None, attention_dropout=0.5)(folder)
+    assert command("train", folder, corpus, "--out", tmp_path / "run", steps=1).status == 0
+    monkeypatch.setattr(Contract, "narrow_stream", True)
+    model, dtypes = load(RunFolder(tmp_path / "run"), "cpu").model.train(), []
+    model.inner.model.layers[0].mlp.gate.register_forward_hook(lambda *given: dtypes.append(given[2][0].dtype))
+    assert torch.equal(model.next_logits(hf.TOKENS), model.next_logits(hf.TOKENS))
+    assert (model.inner.config.limit, dtypes) == ([0, float("inf")], [torch.float32] * 2)
+
+
 def edited(**changes):
     def edit(folder):
         (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
@@ -117,7 +142,9 @@ def edited(**changes):
         (edited(num_hidden_layers=3), [], "lack"),
         (edited(model_type="t5"), [], "no causal language model"),
         (edited(model_type="unheard_of"), [], "no causal language model"),
-        (edited(quantization_config={}), [], "quantized already"),
+        (edited(quantization_config={"bits": 4}), [], "quantized already"),
+        (edited(model_type="falcon"), [], "no causal language model"),
+        (edited(model_type="gpt_neo"), [], "no causal language model"),
         (None, ["--body", "ai"], "leave out body"),
         (None, ["--set", "width=8"], "leave out width"),
         (None, ["--activations", "fp8"], "use --recompute"),

@@ -15,6 +15,7 @@ STORED = {
     "format-1/experts": ("58b68d40bef2", 3.87203),
     "format-1/child": ("b70eb2712fcb", 3.86637),
     "format-1/lean": ("446b25f8ac8f", 5.33329),
+    "format-1/sharded": ("d406640909a2", 5.48943),
 }
 
 

@@ -9,7 +9,7 @@ import time
 from narrowcast.cli import main
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["narrowcast.train.loop", "torch._dynamo"])
+CONTEXT.set_forkserver_preload(["narrowcast.train.loop", "torch._dynamo", "torch.distributed.fsdp"])
 
 
 def _run(arguments, cache, log, file_limit):

@@ -13,10 +13,12 @@ from narrowcast.errors import InputError, suggestion
 from narrowcast.hardware import Device
 
 
-def find_device(name: str = "auto") -> Device:
-    """The device that a user named. `auto` is the first GPU, or else the CPU."""
+def find_device(name: str = "auto", local_rank: int = 0) -> Device:
+    """The device that a user named. `auto` is this rank's GPU, or else the CPU."""
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = {"auto": gpus[0] if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
+    if name in ("auto", "cuda") and 0 < len(gpus) <= local_rank:
+        raise InputError(f"This machine has {len(gpus)} GPU(s), and each rank needs its own. Start fewer ranks.")
+    name = {"auto": gpus[local_rank] if gpus else "cpu", "cuda": f"cuda:{local_rank}"}.get(name, name)
     if name not in ("cpu", *gpus):
         hint = "" if name.startswith("cuda:") else suggestion(name, ["cpu", "cuda"])
         raise InputError(

@@ -22,6 +22,7 @@ from narrowcast.cli.sample import sample
 from narrowcast.cli.train import train
 from narrowcast.cli.tune import tune
 from narrowcast.errors import InputError, NarrowcastError
+from narrowcast.messages import is_muted
 from narrowcast.storage import to_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -56,6 +57,6 @@ def main(arguments: list[str] | None = None) -> None:
         raise
     except (NarrowcastError, OSError) as error:  # the latter for a path that the system will not even look up
         print(f"narrowcast: {error}", file=sys.stderr)
-        if "--json" in arguments:
+        if "--json" in arguments and not is_muted():
             print(to_json({"error": str(error)}))
         sys.exit(2 if isinstance(error, InputError | OSError) else 1)

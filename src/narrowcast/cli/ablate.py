@@ -1,5 +1,4 @@
 import shlex
-from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -7,7 +6,6 @@ from typer import Option
 
 from narrowcast.attentions import ATTENTIONS
 from narrowcast.cli.options import Json, answer, output_folder, takes_request
-from narrowcast.contract.bodies import BODIES
 from narrowcast.contract.request import Request
 from narrowcast.errors import one_of
 from narrowcast.evidence.record import AXES, Evidence
@@ -37,22 +35,16 @@ def ablate(
     axis = one_of("axis", axis or ("attention" if names[0] in attentions else "linear"), AXES)
     names = _USUAL[axis].split(",") if candidates is None else names
     every = request.asked("body", None) == "all"
-    requests = [replace(request, flags=request.flags | {"body": body}) for body in BODIES] if every else [request]
     folder = output_folder(request, "ablation")
-    from narrowcast.measure.ablate.ablation import Ablation
-    from narrowcast.train.signals import stop_requests
+    from narrowcast.measure.ablate.job import Ablations
 
-    plans = [Ablation.plan(one, axis, names, seeds) for one in requests]
-    with stop_requests() as stop:
-        records = [
-            plan.run(folder / plan.contracts[0].body if every else folder, stop) for plan in plans if not stop.signal
-        ]
-    fields = {"ablations": [_fields(record) for record in records]} if every or not records else _fields(records[0])
+    records, signal = Ablations(axis, names, seeds, folder, every).run(request)
+    fields = {"ablations": [_fields(record) for record in records]} if every else _fields(records[0])
     ledger = f" --ledger {shlex.quote(str(path))}" if (path := request.asked("ledger", None)) else ""
     hints = [f"To make it the policy: narrowcast promote {record.id}{ledger}" for record in records if record.winner]
     answer(as_json, fields | {"out": str(folder)}, "\n\n".join([*map(as_text, records), *hints]))
-    if stop.signal is not None:
-        raise typer.Exit(128 + stop.signal)
+    if signal is not None:
+        raise typer.Exit(128 + signal)
 
 
 def _fields(record: Evidence) -> dict[str, Any]:

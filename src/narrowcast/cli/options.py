@@ -14,6 +14,7 @@ from narrowcast.contract.bodies import BODIES, PROFILES
 from narrowcast.contract.request import Request, read_request
 from narrowcast.contract.settings import Control
 from narrowcast.errors import InputError
+from narrowcast.messages import is_muted
 from narrowcast.recipes import RECIPES
 from narrowcast.storage import to_json
 from narrowcast.text import user_path
@@ -47,7 +48,8 @@ def write_output(path: Path, content: bytes) -> str:
 
 
 def answer(as_json: bool, fields: dict[str, Any], text: str, ok: bool = True) -> None:
-    print(to_json(fields, indent=2) if as_json else text)
+    if not is_muted():
+        print(to_json(fields, indent=2) if as_json else text)
     if not ok:
         raise typer.Exit(1)
 
@@ -80,9 +82,11 @@ def _request(
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
     compile: Annotated[bool | None, Option(help="Compile each block. Default: on a GPU only.")] = None,
     recompute: Annotated[bool | None, Option(help="Recompute each block in backward, to save memory.")] = None,
-    microbatch: Annotated[int | None, Option(help="Sequences in one forward pass.")] = None,
+    microbatch: Annotated[int | None, Option(help="Sequences in one forward pass, on each rank.")] = None,
     sequence: Annotated[int | None, Option(help="Tokens in one sequence.")] = None,
     accumulation: Annotated[str | None, Option(help="Microbatches a step; 1,2,4 is a ramp in equal stages.")] = None,
+    nproc: Annotated[int | None, Option(help="Ranks to start on this machine, one for each GPU.")] = None,
+    strategy: Annotated[str | None, Option(help="ddp copies the model to each rank, and fsdp shards it.")] = None,
     ledger: Annotated[str | None, Option(help="The folder of evidence. Default: evidence/.")] = None,
     out: Annotated[str | None, Option(help="The folder to write. Default: a new one under runs/.")] = None,
     assignments: Annotated[

@@ -18,4 +18,5 @@ def promote(
     promotion.promote(Ledger(ledger), record)
     fields = {"id": record.id, "axis": record.axis, "winner": record.winner, "confirmed": True}
     text = f"{record.axis} = {record.winner} is now the policy under this record's conditions."
-    answer(as_json, fields, f"{text} An audited step confirmed it.")
+    check = "An audited step" if record.conditions.get("ranks", 1) == 1 else "Resolving for its ranks"
+    answer(as_json, fields, f"{text} {check} confirmed it.")

@@ -36,11 +36,9 @@ def train(
         if out is None
         else RunFolder(user_path(out))
     )
-    with run.claimed(resume):
-        from narrowcast.train import loop
+    from narrowcast.train import loop
 
-        outcome = loop.train(request, run, resume)
-
+    outcome = loop.train(request, run, resume)
     measured = "" if outcome.val_loss is None else f", validation loss {outcome.val_loss:.4f} nats a token"
     if not outcome.valid:
         text = f"The run in {outcome.out} is not valid: {outcome.reason}."

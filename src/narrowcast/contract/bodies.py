@@ -51,7 +51,7 @@ def checked(values: Values, where: str, keys: tuple[str, ...] = KEYS) -> Values:
 def with_bodies(known: Mapping[str, Body], tables: object, where: str) -> dict[str, Body]:
     """`known` and the bodies that a TOML table defines. Each may extend one that comes before it."""
     bodies = dict(known)
-    keys = (*(key for key in KEYS if key not in ("body", "model", "device")), "extends", *SIZES)
+    keys = (*(key for key in KEYS if key not in ("body", "model", "device", "nproc")), "extends", *SIZES)
     for name, table in _table(tables, "bodies", where).items():
         if name in bodies:
             raise InputError(f"{where} defines the body {name!r} again. Give it a new name and extends = {name!r}.")

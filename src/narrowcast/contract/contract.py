@@ -44,6 +44,19 @@ class Content(Group):
     """The SHA-256 of the weights that the run starts from."""
 
 
+class Batching(Group):
+    """How a step's windows are dealt to the ranks."""
+
+    ranks: int
+    microbatch: int
+    accumulation: tuple[int, ...]
+
+    @property
+    def windows(self) -> list[int]:
+        """The global batch, at each stage."""
+        return [self.ranks * self.microbatch * tier for tier in self.accumulation]
+
+
 class Contract(Group):
     body: str
     size: str
@@ -57,12 +70,23 @@ class Contract(Group):
     validity: Validity
     control: Control
     device: Device
+    ranks: int = 1
+    begun: Batching | None = None
+    """The run's first batching, if a resume on other ranks has changed the schedule's."""
     sites: tuple[Site, ...]
     later_sites: dict[int, tuple[Site, ...]] = Field(default_factory=dict)
     """By the stage at which the recipe changes."""
     attention_backend: str
     attention_reason: str
     sources: Annotated[dict[str, str], AfterValidator(lambda known: dict.fromkeys(KEYS, "default") | known)]
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(ranks=self.ranks, microbatch=self.schedule.microbatch, accumulation=self.schedule.accumulation)
+
+    @property
+    def schedule_as_begun(self) -> Schedule:
+        return self.schedule.model_copy(update=self.begun.model_dump(exclude={"ranks"}) if self.begun else {})
 
     def sites_at(self, step: int) -> tuple[Site, ...]:
         return self.later_sites.get(self.precision.last_change(self.schedule.stage_at(step) + 1), self.sites)
@@ -89,6 +113,7 @@ class Contract(Group):
     @property
     def terms(self) -> dict[str, Any]:
         """What decides the training. Names, paths and placement do not, nor by which rule a site got its recipe."""
+        begun = self.begun or self.batching  # the ranks count as one, whose microbatch is all of theirs
         used = {site.recipe for site in self.staged_sites.values()} | {self.precision.guard or "bf16"}
         own = {name: self.precision.recipe(name) for name in used if name.partition("+")[0] in self.precision.recipes}
         # These are left out at their defaults, so that the runs stored without them keep their identities.
@@ -100,7 +125,7 @@ class Contract(Group):
             "recipes": {name: site.recipe for name, site in self.staged_sites.items()},
             "precision": self.precision.model_dump(mode="json", include={"attention", "cache_weights"}) | newer,
             "optimizer": self.optimizer.terms,
-            "schedule": self.schedule.model_dump(mode="json"),
+            "schedule": self.schedule_as_begun.model_dump(mode="json") | {"microbatch": begun.microbatch * begun.ranks},
             "holdout": self.inputs.model_dump(mode="json", include={"holdout", "holdout_tokens"}),
             "content": self.content.model_dump(mode="json"),
         }

@@ -45,9 +45,11 @@ def estimate_memory(contract: Contract) -> Memory:
         return sum(cast.bytes for cast in casts[: 1 if shared else 2])
 
     cached = sum(site.parameters * cached_bytes(site.recipe, site.backend) for site in contract.sites)
+    sharding = contract.ranks > 1 and contract.control.strategy == "fsdp"
+    shards = contract.ranks // contract.control.replicas if sharding else 1
     return Memory(
-        state=2 * (_BYTES[adam.weights] + _BYTES[adam.moments]) * parameter_count(model),
-        cached_weights=int(cached * precision.cache_weights),
+        state=2 * (_BYTES[adam.weights] + _BYTES[adam.moments]) * parameter_count(model) // shards,
+        cached_weights=int(cached * (precision.cache_weights and not sharding)),
         activations=int(per_token * schedule.microbatch * schedule.sequence),
     )
 

@@ -42,6 +42,9 @@ class Request:
     config: Path | None = None
     pretrained: Pretrained | None = None
     """What the files of its `model` hold, once they have been looked at."""
+    ranks: int | None = None
+    """How many there really are, once that is known. Until then, `nproc` says."""
+    local_rank: int = 0
 
     def asked(self, key: str, default: Any) -> Any:
         return self.flags.get(key, self.file.get(key, self.inherited.get(key, default)))
@@ -76,6 +79,8 @@ def read_rules(path: Path) -> dict[str, Recipe]:
     rules, recipes = values.get("rules"), values.get("recipes", {})
     if not isinstance(rules, dict):
         raise InputError(f"{path} has no [rules] table.")
+    if any(isinstance(name, dict) for name in rules.values()):
+        raise InputError(f'A rule in {path} has dots outside quotes. Write it as "layers.0.mlp" = "bf16".')
     if not isinstance(recipes, dict) or not all(isinstance(table, dict) for table in recipes.values()):
         raise InputError(f"Each recipe in {path} should be a table, written [recipes.NAME].")
     own = defined(recipes)

@@ -46,6 +46,10 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
         Choice(precision.recipe(precision.guard)).on(device, control.backend, "", 0)  # which may refuse it
     attention_backend, attention_reason = _attention_backend(precision, device, control.backend)
 
+    ranks = request.ranks or control.nproc
+    if control.replicas > 1 and (control.strategy != "fsdp" or ranks % control.replicas) and ranks > 1:
+        raise InputError(f"replicas = {control.replicas} needs --strategy fsdp, and must divide the {ranks} ranks.")
+
     pair = Profile(precision.linear, precision.attention)
     return Contract(
         body=body,
@@ -60,6 +64,7 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
         validity=merged.group(Validity),
         control=control,
         device=device,
+        ranks=ranks,
         sites=sites.pop(1),
         later_sites=sites,
         attention_backend=attention_backend,

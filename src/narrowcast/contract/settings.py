@@ -204,6 +204,10 @@ class Control(Group):
     checkpoint_every: Natural = 100
     keep_checkpoints: Natural = 3
     stop_after: Count | None = None
+    nproc: Annotated[Count, Field(le=256)] = 1
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    replicas: Count = 1
+    rank_timeout: Annotated[Amount, Field(ge=1, le=10**6)] = 300
     memory_gb: Positive | None = None
     tensorboard: bool = False
     ledger: str = "evidence"

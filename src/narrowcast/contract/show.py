@@ -23,10 +23,13 @@ def headline(contract: Contract) -> str:
     rules += "".join(f", then {name} from step {contract.schedule.first_step(stage - 1)}" for stage, name in later)
     state = {"moments": "fp32", "weights": "fp32", "activations": "wide", "guard": None}
     lean = "".join(f", {key} {contract.settings[key]}" for key in state if contract.settings[key] != state[key])
+    where = contract.device.model + (
+        f", {contract.ranks} ranks under {contract.control.strategy}" * (contract.ranks > 1)
+    )
     name, parameters = contract.inputs.model or contract.body, parameter_count(contract.model)
     promoted = {k: source for k, source in contract.sources.items() if source.startswith(EVIDENCE) and k != "profile"}
     return (
-        f"{name} ({contract.size}, {parameters:,} parameters) on {contract.device.model}\n"
+        f"{name} ({contract.size}, {parameters:,} parameters) on {where}\n"
         f"profile {contract.profile}: linears {linear} ({', '.join(backends)}){rules}, "
         f"attention {contract.precision.attention} ({contract.attention_backend}){lean}"
         + "".join(f"\n{key} {contract.settings[key]} is promoted, by {source}" for key, source in promoted.items())
@@ -60,6 +63,7 @@ def as_json(contract: Contract) -> dict[str, Any]:
     return {
         "identity": contract.identity,
         **contract.settings,
+        "ranks": contract.ranks,
         "parameters": parameter_count(contract.model),
         "attention_backend": contract.attention_backend,
         "attention_reason": contract.attention_reason,

@@ -9,9 +9,13 @@ from narrowcast.errors import InputError
 
 
 class Feed:
-    """`staged` holds the corpora of the stages that name their own, by stage number from 1."""
+    """`staged` holds the corpora of the stages that name their own, by stage number from 1.
 
-    def __init__(self, contract: Contract, main: Corpus, staged: Mapping[int, Corpus]) -> None:
+    The ranks take a step's microbatches in turn, so that together they read just what one rank would.
+    """
+
+    def __init__(self, contract: Contract, main: Corpus, staged: Mapping[int, Corpus], rank: int = 0) -> None:
+        self._rank, self._ranks = rank, contract.ranks
         self._schedule, inputs, size = contract.schedule, contract.inputs, len(main.tokens)
         sequence = self._schedule.sequence
         self.held_out = range(size)[-max(min(int(size * inputs.holdout), inputs.holdout_tokens), sequence + 1) :]
@@ -34,24 +38,30 @@ class Feed:
                 )
 
     def place(self, step: int) -> tuple[Windows, int]:
-        """The windows that a step draws from, and how many of them the run has drawn before it."""
+        """The windows that a step draws from, and how many of them all ranks have drawn before it."""
         schedule, stage = self._schedule, self._schedule.stage_at(step)
         microbatches = sum(
             tier * (min(schedule.first_step(earlier + 1), step) - schedule.first_step(earlier))
             for earlier, tier in enumerate(schedule.accumulation[: stage + 1])
             if self._stages[earlier].corpus.identity == self._stages[stage].corpus.identity
         )
-        return self._stages[stage], microbatches * schedule.microbatch
+        return self._stages[stage], microbatches * schedule.microbatch * self._ranks
 
     def training(self, step: int) -> list[Batch]:
         (windows, position), size = self.place(step), self._schedule.microbatch
-        positions = range(position, position + size * self._schedule.accumulation_at(step), size)
-        return [windows.read(windows.shuffled_starts(start, size, self._schedule.seed)) for start in positions]
+        positions = range(position, position + size * self._ranks * self._schedule.accumulation_at(step), size)
+        return [
+            windows.read(windows.shuffled_starts(start, size, self._schedule.seed))
+            for start in positions[self._rank :: self._ranks]
+        ]
 
-    def validation(self) -> Iterator[Batch]:
+    def validation(self) -> Iterator[tuple[Batch, bool]]:
+        """This rank's batches, and whether each counts. A rank that has run out keeps FSDP's company with a repeat."""
         windows, size = self._validation, self._schedule.microbatch
         indices = range(len(windows))
-        return (windows.read(map(windows.start, indices[first : first + size])) for first in indices[::size])
+        for turn in indices[:: size * self._ranks]:
+            mine = indices[turn + self._rank * size :][:size]
+            yield windows.read(map(windows.start, mine or indices[:1])), bool(mine)
 
 
 def _without(ends: Mapping[str, int], corpus: Corpus, stop: int) -> Iterator[range]:

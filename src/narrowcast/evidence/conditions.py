@@ -15,7 +15,8 @@ from narrowcast.errors import InputError
 PACKAGE = Path(__file__).parents[1]
 NUMERICAL_CODE = (
     "formats.py", "casts.py", "recipes.py", "opaque.py", "contract/bodies.toml", "quant/*.py", "backends/**/*.py",
-    "nn/*.py", "optim/*.py", "models/*.py", "train/state.py", "train/loss_scale.py", "train/process.py",
+    "nn/*.py", "optim/*.py", "models/*.py", "train/state.py", "train/strategy.py", "train/loss_scale.py",
+    "train/process.py",
 )  # fmt: skip
 _OF_ONE_RUN = ("out", "stop_after", "checkpoint_every", "tensorboard")
 
@@ -58,6 +59,8 @@ def conditions(contract: Contract, axis: str, names: Sequence[str], engine: Mapp
         **contract.validity.model_dump(mode="json"),
         **control.model_dump(mode="json", include={"compile", "recompute", "deterministic"}),
         "device": device.model,
+        "ranks": contract.ranks,
+        **(control.model_dump(include={"strategy", "replicas"}) if contract.ranks > 1 else {}),
         # Timings of an emulated format must never govern a native one.
         **{f"backend of {name}": backend_of(axis, name, contract) for name in names if axis != "rules"},
         "backend of the head": contract.sites[-1].backend if axis not in ("linear", "rules") else None,

@@ -58,4 +58,6 @@ def request_of(record: Evidence, **flags: object) -> Request:
     own = Body(
         settings["body"], {a: record.settings[a] for a in AXES if a in record.settings}, {size: {} for size in SIZES}
     )
-    return Request(flags, bodies={own.name: own} | dict(BODIES), inherited=settings)
+    return Request(
+        flags, bodies={own.name: own} | dict(BODIES), inherited=settings, ranks=record.conditions.get("ranks", 1)
+    )

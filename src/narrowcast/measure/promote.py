@@ -16,7 +16,7 @@ from narrowcast.evidence.ledger import Ledger, Loaded
 from narrowcast.evidence.policy import find_policy, request_of
 from narrowcast.evidence.record import AXES, Evidence
 from narrowcast.run.folder import RunFolder
-from narrowcast.train.launch import with_its_model
+from narrowcast.train.launch import prepare, with_its_model
 from narrowcast.train.process import engine
 from narrowcast.train.start import open_run
 
@@ -55,11 +55,15 @@ def _confirm(ledger: Ledger, record: Evidence) -> None:
         np.save(data, np.random.default_rng(0).integers(vocab, size=4 * (record.settings["sequence"] + 1)))
         tokenizer = "bytes" if vocab >= 256 else record.settings["tokenizer"]
         request = request_of(record, ledger=str(ledger.path), data=str(data), cache=folder, tokenizer=tokenizer)
-        run = RunFolder(Path(folder, "run"))
-        with run.claimed(resume=False):
-            trainer = open_run(request, run, resume=False)
-            trainer.step()
-            trainer.check(save=False)
-    ran, source = trainer.contract.settings[record.axis], trainer.contract.sources[record.axis]
+        if request.ranks == 1:
+            run = RunFolder(Path(folder, "run"))
+            with run.claimed(resume=False):
+                trainer = open_run(request, run, resume=False)
+                trainer.step()
+                trainer.check(save=False)
+            contract = trainer.contract
+        else:  # its ranks may be on other machines, so it is only resolved
+            contract = prepare(request).contract
+    ran, source = contract.settings[record.axis], contract.sources[record.axis]
     if (ran, source) != (record.winner, f"{EVIDENCE} {record.id}"):
         raise CheckError(f"The promotion was undone: a launch ran {ran} (from {source}), and not {record.winner}.")

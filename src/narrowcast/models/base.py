@@ -1,5 +1,8 @@
 """What the trainer asks of a model, whether it is a body or a pretrained one."""
 
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
 from torch import Tensor, nn
 
 from narrowcast.contract.contract import Contract
@@ -40,6 +43,23 @@ class Model(nn.Module):
         """All that a checkpoint keeps of it, as views of the live tensors."""
         return {name: slot.weight for name, slot in self.slots().items()}
 
+    def units(self) -> list[nn.Module]:
+        """The transformer blocks, which are compiled and sharded one by one."""
+        raise NotImplementedError
+
+    def parts_of(self, whole: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each of `weights`, beside this rank's part of its namesake."""
+        slots = self.slots()
+        for name, live in self.weights().items():
+            yield live, slots[name].taken_from(whole, name) if name in slots else whole[name]
+
+    def compile_units(self, whole_graph: bool) -> None:
+        """Their forward methods only, since FSDP's hooks around them cannot be traced."""
+        # They share compiled graphs, one for each mix of recipes, mode and shape: more than PyTorch's limit of 8.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
+        for unit in self.units():
+            unit.forward = torch.compile(unit.forward, fullgraph=whole_graph, dynamic=False)
+
     def is_as_seeded(self) -> bool:
         return False
 
@@ -60,4 +80,8 @@ class Model(nn.Module):
         for layer in self.precision.layers:
             sites = [due[site.name] for site in layer.binding.sites]
             layer.binding.switch(sites, numerics.recipe(sites[0].recipe), layer.weight, contract.device)
-        self.precision.gather()
+        self.precision.collect()
+
+
+Shard = Callable[[Model], None]
+"""Takes a model whose weights are on the meta device, and gives this rank room for its part of each."""

@@ -6,17 +6,19 @@ from torch import Tensor
 
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.layout import Pretrained
-from narrowcast.models.base import Model
+from narrowcast.models.base import Model, Shard
 from narrowcast.models.decoder import Decoder
 from narrowcast.models.hub import check_transformers
 
 
-def build(contract: Contract, weights: Mapping[str, Tensor] | None = None, grouped: bool = True) -> Model:
+def build(
+    contract: Contract, weights: Mapping[str, Tensor] | None = None, grouped: bool = True, shard: Shard | None = None
+) -> Model:
     """Unless `grouped`, each site of a body has a matmul of its own, as in a pretrained model."""
     if not isinstance(contract.model, Pretrained):
-        return Decoder(contract, weights, grouped)
+        return Decoder(contract, weights, grouped, shard)
     check_transformers()
     from narrowcast.models.pretrained import PretrainedModel
 
     assert weights is not None
-    return PretrainedModel(contract, weights)
+    return PretrainedModel(contract, weights, shard)

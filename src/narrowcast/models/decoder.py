@@ -1,7 +1,7 @@
 """The decoder: Qwen3's architecture and weight names, with each matmul under its site's recipe."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from narrowcast.contract.contract import Contract
 from narrowcast.models.attention import SelfAttention, rotary_table
-from narrowcast.models.base import Model
+from narrowcast.models.base import Model, Shard
 from narrowcast.models.loss import head_loss
 from narrowcast.models.mlp import Mixture, SwiGlu
 from narrowcast.models.norm import Norm
@@ -18,11 +18,6 @@ from narrowcast.models.projections import Blueprint, SiteGroup, Slot
 from narrowcast.nn.precision import Precision
 
 INIT_STD = 0.02
-
-
-def allow_a_graph_a_block() -> None:
-    """Blocks share compiled graphs, one for each mix of recipes, mode and shape: more than PyTorch's limit of 8."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
 
 
 class Block(nn.Module):
@@ -46,26 +41,37 @@ class Block(nn.Module):
 class Decoder(Model):
     """Built with its initial weights, or with `weights` by name."""
 
-    def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None = None, grouped: bool = True) -> None:
+    def __init__(
+        self,
+        contract: Contract,
+        weights: Mapping[str, Tensor] | None = None,
+        grouped: bool = True,
+        shard: Shard | None = None,
+    ) -> None:
         super().__init__(contract)
-        blueprint, self.shape, self.control = Blueprint(contract, grouped), contract.model, contract.control
+        blueprint, self.shape, self.control = (
+            Blueprint(contract, grouped, on_meta=shard is not None),
+            contract.model,
+            contract.control,
+        )
         self.dtype = torch.bfloat16 if contract.narrow_stream else torch.float32
         self.embedding = blueprint.parameter(self.shape.vocab, self.shape.width)
         self.blocks = nn.ModuleList(Block(blueprint, f"model.layers.{n}") for n in range(self.shape.layers))
         self.norm = Norm(blueprint, "model.norm", self.shape.width)
         self.head = SiteGroup(blueprint, [blueprint.sites["lm_head"]], self.embedding if self.shape.tied else None)
-        self.rotary = rotary_table(self.shape, contract.schedule.sequence).to(blueprint.device)
+        self.rotary = rotary_table(self.shape, contract.schedule.sequence).to(contract.device.name)
 
-        for name, slot in self.slots().items():
-            if not slot.weight.is_meta:
-                slot.weight.copy_(
-                    self.initial(name, slot.weight, contract.schedule.seed) if weights is None else weights[name]
-                )
-        self.precision = Precision([m for m in self.modules() if isinstance(m, SiteGroup)], seed=contract.schedule.seed)
+        groups = [module for module in self.modules() if isinstance(module, SiteGroup)]
+        if shard is not None:
+            shard(self)
+            for group in groups:
+                group.binding.place(group.binding.sites, group.weight, contract.device)
+        if not self.embedding.is_meta:
+            for live, given in self._seeded() if weights is None else self.parts_of(weights):
+                live.copy_(given)
+        self.precision = Precision(groups, seed=contract.schedule.seed)
         if self.control.compile:
-            allow_a_graph_a_block()
-            for block in self.blocks:
-                block.compile(fullgraph=True, dynamic=False)
+            self.compile_units(whole_graph=True)
 
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
         hidden, balances = self._hidden(tokens[:, :-1])
@@ -87,9 +93,17 @@ class Decoder(Model):
     def wide_matrices(self) -> list[Tensor]:
         return [p for module in self.modules() if isinstance(module, Mixture) for p in module.router.parameters()]
 
+    def units(self) -> list[nn.Module]:
+        return list(self.blocks)
+
     def is_as_seeded(self) -> bool:
-        seed = self.contract.schedule.seed
-        return all(torch.equal(weight, self.initial(name, weight, seed)) for name, weight in self.weights().items())
+        return all(torch.equal(live, seeded) for live, seeded in self._seeded())
+
+    def _seeded(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """One whole weight at a time, so that a seed means the same model on any number of ranks."""
+        for name, slot in self.slots().items():
+            whole = self.initial(name, slot.weight.new_empty(()).expand(slot.shape), self.contract.schedule.seed)
+            yield slot.weight, slot.taken_from({name: whole}, name)
 
     def initial(self, name: str, like: Tensor, seed: int) -> Tensor:
         """Each weight has a random stream of its own, so that a seed means the same weights under any precision."""

@@ -1,5 +1,6 @@
 """What transformers makes of a model's files: its shape and sites, and its weights."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,9 +12,13 @@ from transformers.initialization import no_init_weights
 
 from narrowcast.contract.layout import Pretrained, Role, Weight
 from narrowcast.errors import InputError, first_line
-from narrowcast.models.hub import ModelFiles
+from narrowcast.messages import say
+from narrowcast.models.foreign_attention import ATTENTION
+from narrowcast.models.hub import FLOAT_TAG, ModelFiles
 from narrowcast.nn.survey import Found, block_lists, place_among, survey
 from narrowcast.sites import HEAD_REASON, ROUTER_REASON
+
+_OURS_TO_SAY = ("attn_implementation", "_attn_implementation", "return_dict", "quantization_config")
 
 
 @contextmanager
@@ -30,23 +35,29 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def empty_model(fields: dict[str, Any], device: str, **options: Any) -> Any:
-    """In FP32, with its weights left as they are found in memory."""
+def empty_model(fields: dict[str, Any], device: str) -> Any:
+    """In FP32 and with our attention, and with its weights left as they are found in memory."""
+    fields = json.loads(json.dumps(fields), object_hook=lambda x: float(x[FLOAT_TAG]) if FLOAT_TAG in x else x)
+    fields = {key: value for key, value in fields.items() if key not in _OURS_TO_SAY}
     with quietly(), torch.device(device), no_init_weights():
-        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(dict(fields))
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)
+        config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, attn_implementation=ATTENTION
+        )
     model.tie_weights()
     return model
 
 
 def describe(files: ModelFiles) -> Pretrained:
-    if "quantization_config" in files.config:
+    if files.config.get("quantization_config"):
         raise InputError(f"The model {files.name!r} is quantized already. Give the one that it was made from.")
     try:
         model = empty_model(files.config, "meta")
         _check_trainable(model)
         config, blocks = model.config.get_text_config(), block_lists(model)
         matmuls = tuple(_weight(item, place_among(blocks, item.name)[0]) for item in survey(model))
+        if not any(weight.role == "linear" for weight in matmuls):
+            raise ValueError(f"none of its layers can be converted: {matmuls[0].obstacle}")
         heads, table = config.num_attention_heads, model.get_input_embeddings().weight
         experts = max((weight.shape[0] for weight in matmuls if len(weight.shape) == 3), default=0)
         return Pretrained(
@@ -78,17 +89,28 @@ def read_weights(files: ModelFiles) -> dict[str, Tensor]:
     try:
         with quietly():
             model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-                files.folder, use_safetensors=True, trust_remote_code=False, dtype="auto", output_loading_info=True
+                files.folder,
+                attn_implementation=ATTENTION,
+                use_safetensors=True,
+                trust_remote_code=False,
+                dtype="auto",
+                output_loading_info=True,
             )
     except Exception as error:
         raise InputError(f"Cannot read the weights of {files.name!r}: {first_line(error)[:200]}") from None
     if missing := sorted(loading["missing_keys"]):
         raise InputError(f"The files of {files.name!r} lack {len(missing)} of its weights, such as {missing[0]}.")
+    if unused := sorted(loading["unexpected_keys"]):
+        say(
+            f"Warning: the config of {files.name!r} has no place for {len(unused)} of its weights, such as {unused[0]}."
+        )
     return dict(model.state_dict())
 
 
 def _check_trainable(model: nn.Module) -> None:
     config: Any = model.config
+    if any(hasattr(config, part) for part in ("vision_config", "audio_config")):
+        raise ValueError("it has parts for more than text, which text would not train")
     if config.is_encoder_decoder or not any(getattr(module, "is_causal", False) for module in model.modules()):
         raise ValueError("it has no causal self-attention that transformers lets another kernel run")
 

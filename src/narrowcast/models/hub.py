@@ -13,6 +13,8 @@ from narrowcast.storage import MAX_DOCUMENT_BYTES, digest, file_digest
 from narrowcast.text import read_small_text, user_path
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+FLOAT_TAG = "__float__"
+"""How transformers writes an Infinity, which strict JSON lacks."""
 COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json")
 """What a run keeps of the model's other files, for its export."""
 
@@ -80,7 +82,8 @@ def _digest(path: Path, size: int, modified: int) -> str:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    text = read_small_text(path, MAX_DOCUMENT_BYTES)
     with suppress(json.JSONDecodeError, RecursionError):
-        if isinstance(fields := json.loads(read_small_text(path, MAX_DOCUMENT_BYTES)), dict):
+        if isinstance(fields := json.loads(text, parse_constant=lambda name: {FLOAT_TAG: name}), dict):
             return fields
     raise InputError(f"{path} is not a JSON object.")

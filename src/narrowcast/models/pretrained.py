@@ -1,68 +1,52 @@
 """A Hugging Face causal language model under a contract: its own code, with our linears and our attention."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from narrowcast.contract.contract import Contract
-from narrowcast.contract.layout import Pretrained
+from narrowcast.contract.layout import Pretrained, matmul_weights
 from narrowcast.errors import InputError
-from narrowcast.models.base import Model
-from narrowcast.models.decoder import allow_a_graph_a_block
+from narrowcast.models.base import Model, Shard
 from narrowcast.models.describe import empty_model
+from narrowcast.models.foreign_attention import CORE
 from narrowcast.models.projections import Slot
 from narrowcast.nn.attention import CausalAttention
 from narrowcast.nn.conversion import Conversion
-from narrowcast.nn.survey import block_lists, survey
+from narrowcast.nn.survey import FIXED_ROUTER_REASON, block_lists, survey
 from narrowcast.quant.rounding import DTYPES
 from narrowcast.sites import UNCONVERTED, Choice
 
-_ATTENTION, _CORE = "narrowcast", "_narrowcast_attention"
-_UNSUPPORTED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "adds a bias to its scores"}
 
-
-def _attention(
-    module: nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scaling: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """As transformers calls it: all are [batch, heads, sequence, head_dim], and the mask is None if simply causal."""
-    for option, what in _UNSUPPORTED.items():
-        if options.get(option) is not None:
-            raise InputError(f"This model's attention {what}, which narrowcast's cannot. Use convert in your own loop.")
-    if scaling is not None and abs(scaling * q.shape[-1] ** 0.5 - 1) > 1e-6:
-        q = q * (scaling * q.shape[-1] ** 0.5)
-    q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))
-    return getattr(module, _CORE)(q, k, v, mask).contiguous(), None
-
-
-transformers.AttentionInterface.register(_ATTENTION, _attention)
-transformers.AttentionMaskInterface.register(_ATTENTION, transformers.AttentionMaskInterface()["sdpa"])
+def _in_fp32(forward: Callable[..., Any], x: Tensor, *rest: Any, **options: Any) -> Any:
+    with torch.autocast(x.device.type, enabled=False):
+        return forward(x.float(), *rest, **options)
 
 
 class PretrainedModel(Model):
-    def __init__(self, contract: Contract, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, contract: Contract, weights: Mapping[str, Tensor], shard: Shard | None = None) -> None:
         super().__init__(contract)
         assert isinstance(contract.model, Pretrained)
-        self.inner = empty_model(contract.model.config, contract.device.name, attn_implementation=_ATTENTION).train()
-        found = list(survey(self.inner))
-        self._check_matches({item.name for item in found}, weights)
-        routers = {weight.name for weight in contract.model.matmuls if weight.role in ("router", "unconverted")}
-        self._wide = [item.weight for item in found if item.name in routers]
-        for p in self.inner.parameters():
-            if p.ndim > 1 and not any(p is wide for wide in self._wide):
-                p.data = p.data.to(DTYPES[contract.optimizer.weights])
-        for name, live in self.weights().items():
-            live.copy_(weights[name])
+        device = contract.device.name
+        self.inner = empty_model(contract.model.config, "cpu" if shard else device)
+        if shard is not None:  # its weights have not been touched, and so have taken no memory; its buffers are needed
+            self.inner._apply(lambda x: x.to("meta" if isinstance(x, nn.Parameter) else device)).tie_weights()
+        self._check_matches({item.name for item in survey(self.inner.train())}, weights)
+        wide = set(map(id, self.wide_matrices()))
+        for p in (p for p in self.inner.parameters() if p.ndim > 1 and id(p) not in wide):
+            p.data = p.data.to(DTYPES[contract.optimizer.weights])
+        if shard is not None:
+            shard(self)
+        for live, given in self.parts_of(weights):
+            live.copy_(given)
 
+        found = list(survey(self.inner))
         own, control = contract.precision.own, contract.control
         choices = {site.name: Choice.of(site, own) for site in contract.sites if site.backend != UNCONVERTED}
         cache, seed = contract.precision.cache_weights, contract.schedule.seed
@@ -70,13 +54,14 @@ class PretrainedModel(Model):
         self._take_over_attention()
         # A BF16 table would start the residual stream in BF16, whatever the rest of the contract says.
         self.inner.get_input_embeddings().register_forward_hook(lambda _, __, out: out.float())
-        if control.recompute:
-            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+        for item in (item for item in found if item.reason == FIXED_ROUTER_REASON):
+            router = self.inner.get_submodule(item.name)
+            router.forward = partial(_in_fp32, router.forward)
         if control.compile:
-            allow_a_graph_a_block()
-            for prefix in block_lists(self.inner):
-                for block in self.inner.get_submodule(prefix.rstrip(".")):
-                    block.compile(dynamic=False)
+            self.compile_units(whole_graph=False)
+        # Not by transformers' own checkpointing, which would end up inside the compiled region and break it.
+        for unit in self.units() if control.recompute else ():
+            unit.forward = partial(checkpoint, unit.forward, use_reentrant=False)
 
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
         out = self._run(tokens[:, :-1])
@@ -91,7 +76,13 @@ class PretrainedModel(Model):
         return {name: Slot(p) for name, p in self.inner.named_parameters()}
 
     def wide_matrices(self) -> list[Tensor]:
-        return self._wide
+        wide = {
+            weight.name for weight in matmul_weights(self.contract.model) if weight.role in ("router", "unconverted")
+        }
+        return [p for name, p in self.inner.named_parameters() if name.removesuffix(".weight") in wide]
+
+    def units(self) -> list[nn.Module]:
+        return [block for prefix in block_lists(self.inner) for block in self.inner.get_submodule(prefix.rstrip("."))]
 
     def weights(self) -> dict[str, Tensor]:
         kept = self.inner.state_dict().keys()
@@ -105,11 +96,11 @@ class PretrainedModel(Model):
         """Dropout goes too, as in the bodies: candidates then differ in their rounding alone."""
         contract = self.contract
         for module in list(self.inner.modules()):
-            if isinstance(module, nn.Dropout):
-                module.p = 0.0
-            elif getattr(module, "is_causal", False):
+            rates = [name for name, value in vars(module).items() if "drop" in name and isinstance(value, float)]
+            vars(module).update(dict.fromkeys([*rates, "p"] if isinstance(module, nn.Dropout) else rates, 0.0))
+            if getattr(module, "is_causal", False):
                 kind, backend = contract.precision.attention, contract.attention_backend
-                setattr(module, _CORE, CausalAttention(kind, backend, contract.model.head_dim, contract.device))
+                setattr(module, CORE, CausalAttention(kind, backend, contract.model.head_dim, contract.device))
 
     def _check_matches(self, sites: set[str], weights: Mapping[str, Tensor]) -> None:
         odd = sites ^ {site.name for site in self.contract.sites} or self.weights().keys() - weights.keys()

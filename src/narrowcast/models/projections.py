@@ -1,6 +1,6 @@
 """Sites that read one input. Those that share a recipe share one weight, one input cast and one matmul."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from narrowcast.nn.binding import Binding
 from narrowcast.nn.linear import linear
 from narrowcast.quant.rounding import DTYPES
 from narrowcast.recipes import recipe_named
+from narrowcast.shards import held_rows, is_sharded, local
 from narrowcast.sites import Site
 
 
@@ -23,21 +24,44 @@ class Slot:
     parameter: nn.Parameter
     rows: slice | None = None
 
+    @property
+    def shape(self) -> torch.Size:
+        whole = self.parameter.shape
+        return whole if self.rows is None else torch.Size([*whole[:-2], self.rows.stop - self.rows.start, whole[-1]])
+
+    @property
+    def held(self) -> range:
+        """Which indices of its first axis this rank has."""
+        mine = held_rows(self.parameter)
+        if self.rows is None or self.parameter.ndim == 3:
+            return mine
+        return range(self.shape[0])[max(mine.start - self.rows.start, 0) : max(mine.stop - self.rows.start, 0)]
+
     def of(self, tensor: Tensor) -> Tensor:
-        """This slot's part of a tensor shaped like its parameter, such as a gradient or a moment."""
-        return tensor if self.rows is None else tensor[..., self.rows, :]
+        """This slot's part, on this rank, of a tensor laid out as its parameter, such as a gradient or a moment."""
+        if self.rows is None:
+            return local(tensor)
+        first = 0 if self.parameter.ndim == 3 else held_rows(self.parameter).start
+        return local(tensor)[..., max(self.rows.start - first, 0) : max(self.rows.stop - first, 0), :]
+
+    def taken_from(self, tensors: Mapping[str, Tensor], name: str) -> Tensor:
+        """This rank's part of a whole tensor. A checkpoint reads no more than that."""
+        if not is_sharded(self.parameter):
+            return tensors[name]
+        held, read = self.held, getattr(tensors, "rows", None)
+        return tensors[name][held.start : held.stop] if read is None else read(name, held)
 
     @property
     def weight(self) -> Tensor:
-        return self.of(self.parameter.detach())
+        return self.of(self.parameter).detach()
 
 
 class Blueprint:
     """A contract, indexed by site for the modules that are built from it."""
 
-    def __init__(self, contract: Contract, grouped: bool = True) -> None:
+    def __init__(self, contract: Contract, grouped: bool = True, on_meta: bool = False) -> None:
         self.contract, self.shape = contract, contract.model
-        self.device = torch.device(contract.device.name)
+        self.device = torch.device("meta" if on_meta else contract.device.name)
         self.sites = {site.name: site for site in contract.sites}
         self.shapes = {weight.name: weight.shape for weight in matmul_weights(contract.model)}
         self.routers = {weight.name for weight in matmul_weights(contract.model) if weight.role == "router"}
@@ -70,6 +94,10 @@ class SiteGroup(nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
         return linear(x, self.weight, None, self.binding, self.training, ends)
+
+    @property
+    def parameter(self) -> Tensor:
+        return self.weight
 
     def bind(self, binding: Binding) -> None:
         self.binding = binding

@@ -14,7 +14,9 @@ from narrowcast.nn.streams import Stream
 from narrowcast.nn.tally import Tally
 from narrowcast.quant.quantized import Quantized
 from narrowcast.quant.rounding import DTYPE_NAMES, DTYPES
+from narrowcast.quant.scaling import Delayed
 from narrowcast.recipes import MATMULS, Recipe
+from narrowcast.shards import is_sharded
 from narrowcast.sites import Site
 
 Watcher = Callable[[str, Tensor, Quantized | None], None]
@@ -36,12 +38,16 @@ class Binding:
         self.watcher: Watcher | None = None
         self.stored: Quantized | None = None
         """A frozen weight, if this is all that is left of it."""
+        self.sharded = False
+        """Whether FSDP gathers the weight for each pass. Then no cast of it may be kept."""
+        self.gathered_under: Delayed | None = None
+        """The scale that it was gathered under, if in FP8."""
         self._cached: BothWays | None = None
         self._cached_from = (0, 0)
         self.switch(sites, recipe, weight, device)
 
     def switch(self, sites: Sequence[Site], recipe: Recipe, weight: Tensor, device: Device) -> None:
-        """Take up a recipe, between two steps. `Precision.gather` must follow. A history that still applies is kept."""
+        """Take up a recipe between steps. `Precision.collect` must follow. A history that still applies is kept."""
         self.recipe, earlier = recipe, self.scalers
         self.scalers, self.streams = {}, {}
         for name, operand in recipe.operands.items():
@@ -57,6 +63,7 @@ class Binding:
     def place(self, sites: Sequence[Site], weight: Tensor, device: Device) -> None:
         """Take up the sites' backend, and follow `weight` to its device."""
         self.backend = linear_backend(sites[0].backend, self.recipe, device, experts=weight.ndim == 3)
+        self.sharded |= is_sharded(weight)
         self.sites, self.device = tuple(sites), weight.device
         self.row_alignment = max(self.backend.row_alignment, self.recipe.token_alignment)
         for state in (self.scalers, self.streams):
@@ -68,7 +75,10 @@ class Binding:
         """The operand `name` in the orientations asked for."""
         delayed = self.scalers[name].view(learning) if name in self.scalers else None
         key = self._key(name)
-        by_rows, by_columns = both_ways(self.backend, x, self.recipe.operands[name], delayed, rows, columns, key)
+        if name == "weight" and self.gathered_under is not None:
+            by_rows, by_columns = self.backend.quantize(x, self.recipe.weight.rows, self.gathered_under, rows, columns)
+        else:
+            by_rows, by_columns = both_ways(self.backend, x, self.recipe.operands[name], delayed, rows, columns, key)
         if key is not None and name == "grad" and learning:
             self.streams[name].advance()
         if self.watcher is not None:
@@ -78,6 +88,8 @@ class Binding:
     def quantize_weight(self, weight: Tensor, columns: bool, learning: bool) -> BothWays:
         if self.stored is not None:
             return self.stored, None
+        if self.sharded:
+            return self.quantize("weight", weight, True, False, learning)
         # A compiled graph can neither read a version nor fill the cache: it uses what `recast_weight` left there.
         if self.cache_weight and not torch.compiler.is_compiling() and self._cached_from != _revision(weight):
             self.recast_weight(weight)
@@ -90,7 +102,7 @@ class Binding:
     def recast_weight(self, weight: Tensor) -> None:
         """Fill the cache, if there is one."""
         self.forget_weight()
-        if not self.cache_weight or self.stored is not None:
+        if not self.cache_weight or self.stored is not None or self.sharded:
             return
         with torch.inference_mode(False), torch.no_grad():
             if "weight" in self.scalers:
@@ -104,8 +116,10 @@ class Binding:
         self.stored = rows and rows.packed()
         self.forget_weight()
 
-    def stored_columns(self) -> Quantized | None:
-        """Cast from the stored rows when backward needs them, since keeping both would double the memory."""
+    def late_columns(self, weight: Tensor | None) -> Quantized | None:
+        """Cast when backward needs them: from the weight that FSDP has gathered again, or from the stored rows."""
+        if weight is not None:
+            return self.quantize("weight", weight, False, True, learning=False)[1]
         assert self.stored is not None
         weight = self.backend.restore(self.stored, torch.float32)
         return both_ways(self.backend, weight, self.recipe.weight, None, False, True, self._key("weight"))[1]

@@ -52,12 +52,17 @@ class Conversion(Precision):
         """A copy must not take the original's hooks away, nor drag their optimizer along."""
         return vars(self) | {"handles": []}
 
+    def tied(self) -> set[int]:
+        uses = Counter(id(p) for _, p in self._model.named_parameters(remove_duplicate=False))
+        return {parameter for parameter, count in uses.items() if count > 1}
+
     def store_frozen_narrow(self) -> int:
         """Returns how many weights that were. One that is tied to another layer stays as it is."""
-        uses = Counter(id(p) for _, p in self._model.named_parameters(remove_duplicate=False))
-        parameters = {member: getattr(member.module, member.name) for member in self.adopted}
-        frozen = [member for member, p in parameters.items() if not p.requires_grad and uses[id(p)] == 1]
-        frozen = [member for member in frozen if member.binding.recipe.weight.rows.element.narrow]
+        frozen = [m for m in self.adopted if not m.parameter.requires_grad and not m.binding.sharded]
+        # PEFT adds an adapter of experts to the weight itself, which must then be there.
+        frozen = [m for m in frozen if m.weight.ndim == 2 or ".base_layer" not in m.binding.sites[0].name]
+        tied = self.tied()
+        frozen = [m for m in frozen if id(m.parameter) not in tied and m.binding.recipe.weight.rows.element.narrow]
         for member in frozen:
             member.module.store_narrow(member.name)
         return len(frozen)

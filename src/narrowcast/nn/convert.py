@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,9 @@ from narrowcast.nn.survey import Found, block_lists, place_among, survey
 from narrowcast.recipes import Recipe, recipe_named
 from narrowcast.sites import Choice, check_some_remain, first_match, idle_rules
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 PASSES_WITHOUT_COMMIT = 256
 """More backward passes than this in one step suggest that nobody is calling `commit`."""
 
@@ -35,6 +38,7 @@ def convert(
     cache_weights: bool = False,
     seed: int | None = None,
     narrow_frozen: bool = False,
+    group: "ProcessGroup | Literal['local'] | None" = None,
 ) -> Conversion:
     """Run `model`'s linear layers under `recipe`. Its parameters, hooks and `state_dict()` keys stay as they were.
 
@@ -46,6 +50,7 @@ def convert(
         cache_weights: Cast each weight once a step instead of once a microbatch, for 2 bytes a weight.
         seed: For stochastic rounding. Default: the seed that torch was given.
         narrow_frozen: Keep each frozen weight in its recipe's format only, and free the wide one.
+        group: The ranks that share their amaxes at each commit. Default: all, if torch.distributed is initialised.
     """
     if isinstance(rules, str | os.PathLike):
         rules = read_rules(Path(rules))
@@ -73,6 +78,7 @@ def convert(
         notes.append("FP16 gradients need dynamic loss scaling: step through a torch.amp.GradScaler.")
     seed = (torch.initial_seed() if seed is None else seed) % 2**63
     precision = Conversion(model, found, choices, backend, cache_weights, notes, seed)
+    precision.group = group
     if narrow_frozen and not precision.store_frozen_narrow():
         precision.undo()
         raise InputError("narrow_frozen found no frozen, untied weight with a narrow recipe. Freeze, and then convert.")
@@ -124,7 +130,7 @@ def _watch_optimizers(precision: Conversion, own: Optimizer | None) -> None:
 
 def _watch_commits(precision: Conversion) -> None:
     """Warn when backward passes pile up with no commit. A hook on a weight fires in compiled models too."""
-    scaled = (getattr(x.module, x.name) for x in precision.adopted if x.binding.scalers)
+    scaled = (x.parameter for x in precision.adopted if x.binding.scalers)
     weight = next((weight for weight in scaled if weight.requires_grad), None)
     if weight is None:
         return

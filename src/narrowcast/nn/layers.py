@@ -14,6 +14,7 @@ from narrowcast.errors import InputError
 from narrowcast.nn.binding import Binding
 from narrowcast.nn.linear import linear
 from narrowcast.nn.routing import through_experts
+from narrowcast.shards import is_sharded
 from narrowcast.sites import Choice
 
 
@@ -55,6 +56,17 @@ class Narrow(nn.Module):
 
     def store_wide(self, name: str) -> None:
         getattr(self, name).data, self.bindings[name].stored = self._stored_value(name), None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """This is how FSDP puts a shard in a weight's place."""
+        super().__setattr__(name, value)
+        if is_sharded(value) and name in vars(self).get("bindings", ()):
+            self.bindings[name].sharded = True
+            self.bindings[name].forget_weight()
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Its class may have been made on the spot, and then pickle cannot find it by name."""
+        return _blank, (self.origin.kind, "weight" in self.bindings), self.__getstate__()
 
     def extra_repr(self) -> str:
         own = (f"recipe={b.recipe.name}, backend={b.backend.name}" for b in self.bindings.values())
@@ -149,6 +161,10 @@ class Member:
         return self.module.matrix(self.name)
 
     @property
+    def parameter(self) -> Tensor:
+        return getattr(self.module, self.name)
+
+    @property
     def widths(self) -> list[int]:
         return [self.weight.shape[-2]]
 
@@ -176,6 +192,10 @@ def release(module: Narrow) -> None:
     kind = module.origin.kind
     del module.bindings, module.origin
     module.__class__ = kind  # type: ignore[assignment]
+
+
+def _blank(kind: Any, dense: bool) -> Narrow:
+    return object.__new__(_narrow_class(kind, dense))
 
 
 @cache

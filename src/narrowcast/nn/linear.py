@@ -44,7 +44,8 @@ class _Linear(torch.autograd.Function):
         assert x_rows is not None and w_rows is not None
 
         # Only the transposes are kept: x in its narrow form, and not at all if the weight is frozen.
-        ctx.save_for_backward(*_tensors(x_columns), *_tensors(w_columns), ends)
+        regathered = binding.sharded and binding.stored is None and wants_dx
+        ctx.save_for_backward(*_tensors(x_columns), *_tensors(w_columns), weight if regathered else None, ends)
         ctx.binding, ctx.learning, ctx.dtypes = binding, learning, (x.dtype, weight.dtype)
         ctx.wants_dx, ctx.wants_dw = wants_dx, wants_dw
         ctx.x_shape, ctx.w_shape = tuple(x.mT.shape), tuple(weight.mT.shape)
@@ -56,7 +57,7 @@ class _Linear(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise InputError("A converted layer has no second derivative: use a backward pass without create_graph.")
         binding, (x_dtype, w_dtype) = ctx.binding, ctx.dtypes
-        x_data, x_scale, x_outer, w_data, w_scale, w_outer, ends = ctx.saved_tensors
+        x_data, x_scale, x_outer, w_data, w_scale, w_outer, weight, ends = ctx.saved_tensors
         dx = dw = None
         if ctx.wants_dx or ctx.wants_dw:
             g_rows, g_columns = binding.quantize("grad", grad, ctx.wants_dx, ctx.wants_dw, ctx.learning)
@@ -64,7 +65,7 @@ class _Linear(torch.autograd.Function):
             g_rows, g_columns = binding.backend.share(g_rows, g_columns)
         if ctx.wants_dx:
             if w_data is None:
-                w_columns = binding.stored_columns()
+                w_columns = binding.late_columns(weight)
             else:
                 w_columns = Quantized(w_data, w_scale, binding.recipe.weight.columns, ctx.w_shape, None, w_outer)
             dx = binding.multiply("input_grad", g_rows, w_columns, x_dtype, ends)

@@ -1,17 +1,20 @@
 """The handle on a model's sites: what they are, what ran, and the end of a step."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from narrowcast.backends import device as devices
 from narrowcast.errors import InputError
+from narrowcast.nn.all_gather import NarrowGather, allows
 from narrowcast.nn.binding import Binding
 from narrowcast.nn.scales import Histories
 from narrowcast.nn.streams import Streams
 from narrowcast.roofline import too_small
+from narrowcast.shards import is_sharded
 from narrowcast.sites import Site, site_table
 
 _RANDOM = "random"
@@ -28,6 +31,10 @@ class Bound(Protocol):
         """[out, in], or [experts, out, in]."""
 
     @property
+    def parameter(self) -> Tensor:
+        """The weight as the module keeps it."""
+
+    @property
     def widths(self) -> list[int]:
         """How many of the outputs are each site's."""
 
@@ -42,15 +49,19 @@ class Precision:
         self.layers = [member for member in members if not isinstance(member, Site)]
         self._histories, self._streams = Histories({}), Streams({}, seed)
         self.commits = 0
-        self.gather()
+        self.group: Any = None
+        """The ranks that share their amaxes: a process group, None for all, or `local`."""
+        self._gathers: list[NarrowGather] = []
+        self.collect()
 
-    def gather(self) -> None:
+    def collect(self) -> None:
         """Take charge of the layers' histories and random streams, as after a change of recipe."""
         bindings = {layer.binding.sites[0].name: layer.binding for layer in self.layers}
         scalers = {f"{site}.{name}": x for site, b in bindings.items() for name, x in b.scalers.items()}
         streams = {f"{site}.{name}": x for site, b in bindings.items() for name, x in b.streams.items()}
         self._histories, self._streams = Histories(scalers, self._histories), Streams(streams, self._streams.seed)
-        self._begin_step()
+        self._streams.begin(self.commits)
+        self.refresh()
 
     @property
     def sites(self) -> list[Site]:
@@ -89,14 +100,37 @@ class Precision:
 
     def commit(self, accept: Tensor | None = None) -> None:
         """End an optimizer step. If `accept`, a bool tensor, is false, the step's amaxes are thrown away."""
-        self._histories.commit(accept)
+        pending = self._histories.pending()
+        amaxes, weights = self._over_all_ranks(pending, [gather.local_amax() for gather in self._gathers])
+        if pending:
+            self._histories.commit(amaxes, accept)
         self.commits += 1
-        self._begin_step()
+        self._streams.begin(self.commits)
+        self._recast(weights)
 
     def refresh(self) -> None:
         """Cast cached weights again. Needed only after a change that narrowcast cannot see, such as through `.data`."""
-        for layer in self.layers:
-            layer.binding.recast_weight(layer.weight)
+        self._recast(self._over_all_ranks([], [gather.local_amax() for gather in self._gathers])[1])
+
+    def narrow_all_gather(self, but: Collection[str] = ()) -> None:
+        """Have FSDP gather each weight in its recipe's format, where that is one for the whole tensor.
+
+        Call it on all ranks, after `fully_shard` and before the first pass. After loading weights, call `refresh`.
+        """
+        if not any(is_sharded(layer.parameter) for layer in self.layers):
+            raise InputError("No converted weight is sharded. Call narrow_all_gather after fully_shard.")
+        tied = self.tied()
+        self._gathers = [
+            NarrowGather(layer.parameter, layer.binding)
+            for layer in self.layers
+            if is_sharded(layer.parameter) and allows(layer.binding.recipe)
+            if id(layer.parameter) not in tied and layer.binding.sites[0].name not in but
+        ]
+        self.refresh()
+
+    def tied(self) -> set[int]:
+        """The ids of the weights that something else reads too."""
+        return set()
 
     def state_dict(self) -> dict[str, Tensor]:
         """The scale histories, and the seed and step of stochastic rounding, as of the last commit."""
@@ -113,8 +147,22 @@ class Precision:
         self._histories.load_state_dict({name: rows for name, rows in state.items() if name != _RANDOM})
         if random is not None:
             self._streams.seed, self.commits = random.tolist()
-        self.gather()
+        self.collect()
 
-    def _begin_step(self) -> None:
-        self._streams.begin(self.commits)
-        self.refresh()
+    def _over_all_ranks(self, pending: list[Tensor], weights: list[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        """All amaxes in one collective. Its size is fixed, so it does not matter which layers a rank has run."""
+        if not (parts := [*pending, *weights]):
+            return torch.empty(0), ()
+        amaxes = torch.cat([part.to(parts[0].device) for part in parts])
+        if len(amaxes) and self.group != "local" and dist.is_available() and dist.is_initialized():
+            amaxes = amaxes.nan_to_num(torch.inf, torch.inf)  # a collective's max may drop a NaN
+            dist.all_reduce(amaxes, dist.ReduceOp.MAX, self.group)
+        joined, *each = amaxes.split([sum(map(len, pending)), *map(len, weights)])
+        return joined, each
+
+    def _recast(self, weight_amaxes: Sequence[Tensor]) -> None:
+        for gather, amax in zip(self._gathers, weight_amaxes, strict=True):
+            gather.begin_step(amax)
+        for layer in self.layers:
+            if layer.binding.cache_weight:
+                layer.binding.recast_weight(layer.weight)

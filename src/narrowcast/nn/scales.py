@@ -55,13 +55,14 @@ class Histories:
         if self._scalers:
             self._begin_step()
 
-    def commit(self, accept: Tensor | None = None) -> None:
-        """Advance the histories by the pending amaxes, unless `accept` (a bool on the device) is false."""
+    def pending(self) -> list[Tensor]:
+        return [scaler.pending for scaler in self._scalers.values()]
+
+    def commit(self, amaxes: Tensor, accept: Tensor | None = None) -> None:
+        """Advance the histories by `pending`, joined, unless `accept` (a bool on the device) is false."""
         if not self._scalers:
             return
-        device = next(iter(self._scalers.values())).pending.device
-        self._table, self._largest = self._table.to(device), self._largest.to(device)
-        amaxes = torch.cat([scaler.pending.to(device) for scaler in self._scalers.values()])
+        self._table, self._largest = self._table.to(amaxes.device), self._largest.to(amaxes.device)
         # One NaN or Inf makes everything that the step saw suspect.
         sound = amaxes.isfinite().all() if accept is None else amaxes.isfinite().all() & accept
         advanced = torch.cat([amaxes[:, None], self._table[:, :-1]], dim=1)

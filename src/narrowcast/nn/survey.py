@@ -1,5 +1,6 @@
 """Finding the matmul weights of someone else's model, and what stands in the way of converting each."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +10,8 @@ from torch.nn.utils import parametrize
 from narrowcast.sites import HEAD_REASON, ROUTER_REASON
 
 ADAPTER_REASON = "a LoRA adapter is too thin to gain, and stays wide unless a rule names it"
-_HEAD_NAMES = ("lm_head", "head", "output_head", "embed_out", "output")
+FIXED_ROUTER_REASON = "a router stays in high precision"
+_HEAD_NAMES = ("lm_head", "head", "output_head", "embed_out", "output", "score")
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 _EXPERT_EXTRAS = {"has_bias": "biases", "has_post_expert_norm": "norms", "_is_expert_parallel": "expert parallelism"}
@@ -33,13 +35,20 @@ class Found:
 
     @property
     def names(self) -> list[str]:
-        """Rules also find a site by the name that it had before PEFT wrapped it."""
-        return [self.name, self.name.removeprefix("base_model.model.").replace(".base_layer", "")]
+        """Rules also find a site by the name that it had before PEFT or the compiler wrapped it."""
+        return [self.name, _unwrapped(self.name)]
+
+
+def _unwrapped(name: str) -> str:
+    return re.sub(
+        r"^(_orig_mod\.)?(base_model\.model\.)?|\.(base_layer|original_module|modules_to_save\.\w+)\b", "", name
+    )
 
 
 def survey(model: nn.Module) -> Iterator[Found]:
     tables = {id(module.weight) for module in model.modules() if isinstance(module, _TABLES)}
     declared_head = model.get_output_embeddings() if callable(getattr(model, "get_output_embeddings", None)) else None  # type: ignore[operator]
+    heads = set(declared_head.modules()) if isinstance(declared_head, nn.Module) else set()
     for name, module in model.named_modules():
         parent_name, _, attribute = name.rpartition(".")
         parent = model.get_submodule(parent_name)
@@ -52,11 +61,9 @@ def survey(model: nn.Module) -> Iterator[Found]:
         if obstacle := _obstacle(module, kind, parent):
             yield Found(name, weight, None, obstacle)
             continue
+        plain = _unwrapped(name)
         reasons = {
-            HEAD_REASON: module is declared_head
-            or id(weight) in tables
-            or name in _HEAD_NAMES
-            or attribute == "lm_head",
+            HEAD_REASON: module in heads or id(weight) in tables or plain in _HEAD_NAMES or plain.endswith(".lm_head"),
             ROUTER_REASON: routes,
             ADAPTER_REASON: parent_name.endswith((".lora_A", ".lora_B")),
         }
@@ -133,7 +140,9 @@ def _other_weights(name: str, module: nn.Module, routes: bool) -> Iterator[Found
     """Matrices outside any known layer. They are listed so that the report's share of narrow weights is true."""
     if isinstance(module, (*_TABLES, parametrize.ParametrizationList)):
         return
-    reason = "a router stays in high precision" if routes else f"{type(module).__name__} is not an nn.Linear"
+    reason = (
+        FIXED_ROUTER_REASON if routes and hasattr(module, "weight") else f"{type(module).__name__} is not an nn.Linear"
+    )
     for attribute, weight in module.named_parameters(recurse=False):
         if not isinstance(weight, nn.UninitializedParameter) and weight.ndim >= 2:
             path = name if name and attribute == "weight" else f"{name}.{attribute}".lstrip(".")

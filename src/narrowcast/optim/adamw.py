@@ -15,6 +15,7 @@ from narrowcast.backends.select import narrow_adamw
 from narrowcast.errors import InputError, one_of
 from narrowcast.quant.moments import Moment, Step
 from narrowcast.quant.noise import key_for, noise
+from narrowcast.shards import is_sharded, local, sharded_like, splits
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MOMENT_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
@@ -65,10 +66,11 @@ class AdamW(Optimizer):
         return loss
 
     def moments(self, p: Tensor) -> tuple[Moment, Moment]:
-        """A parameter's first and second moment as stored. Their `read()` gives the values."""
+        """A parameter's first and second moment as stored. Their `read()` gives the values, of this rank's shard."""
         if not (state := self.state.get(p)):
             raise InputError("This parameter has no moments: it has not taken a step with this optimizer.")
-        first, second = (Moment(state[name], state.get(f"{name}_scale"), name == MOMENTS[1]) for name in MOMENTS)
+        mine = {name: local(x) for name, x in state.items()}
+        first, second = (Moment(mine[name], mine.get(f"{name}_scale"), name == MOMENTS[1]) for name in MOMENTS)
         return first, second
 
     def prepare(self, p: Tensor, group: dict[str, Any]) -> None:
@@ -81,11 +83,12 @@ class AdamW(Optimizer):
             return
         state.setdefault("step", torch.zeros((), dtype=torch.float32, device=p.device))
         for name, old in zip(MOMENTS, self.moments(p) if MOMENTS[0] in state else (None, None), strict=True):
-            new = Moment.zeros(p.detach(), dtype, name == MOMENTS[1])
+            new = Moment.zeros(local(p).detach(), dtype, name == MOMENTS[1])
             if old is not None:
-                new.write(old.read(), noise(p.new_zeros(2, dtype=torch.int32), p.shape, new.second))
+                new.write(old.read(), noise(new.data.new_zeros(2, dtype=torch.int32), new.data.shape, new.second))
             state.pop(f"{name}_scale", None)
-            state |= {name: new.data} | ({} if new.scale is None else {f"{name}_scale": new.scale})
+            made = {name: new.data, f"{name}_scale": new.scale}
+            state |= {key: sharded_like(p, x) for key, x in made.items() if x is not None}
 
     def state_dict(self) -> dict[str, Any]:
         """FP8 elements go by another name, so that PyTorch's AdamW cannot take them for moments."""
@@ -121,13 +124,14 @@ class AdamW(Optimizer):
     def _is_stock(self, p: Tensor) -> bool:
         """PyTorch's fused kernel walks through memory, whatever the strides."""
         tensors = (p, p.grad, *(self.state[p][name] for name in MOMENTS))
-        return all(x is not None and x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
+        return all(x is not None and x.dtype == torch.float32 and local(x).is_contiguous() for x in tensors)
 
     def _step_stock(self, params: list[Tensor], group: dict[str, Any]) -> None:
-        first, second, steps = ([self.state[p][name] for p in params] for name in (*MOMENTS, "step"))
+        first, second, steps = ([local(self.state[p][name]) for p in params] for name in (*MOMENTS, "step"))
+        grads = [local(p.grad) for p in params if p.grad is not None]
         lr = group["lr"] if isinstance(group["lr"], Tensor) else float(group["lr"])
         stock_adamw(
-            params, [p.grad for p in params if p.grad is not None], first, second, [], steps, fused=True,
+            list(map(local, params)), grads, first, second, [], steps, fused=True,
             grad_scale=getattr(self, "grad_scale", None), found_inf=getattr(self, "found_inf", None),
             beta1=group["betas"][0], beta2=group["betas"][1], lr=lr, weight_decay=group["weight_decay"],
             eps=group["eps"], amsgrad=False, maximize=False,
@@ -142,17 +146,22 @@ class AdamW(Optimizer):
             torch._foreach_add_(numbers, taken, alpha=1.0)  # without alpha, the host would read `taken`
             settings = (float(group["lr"]), *map(float, group["betas"]), group["eps"], group["weight_decay"])
             for (place, p), number in zip(here, numbers, strict=True):
-                step = Step(*settings, key_for(group["seed"], place), number, grad_scale, found_inf)  # type: ignore[call-arg,arg-type]
+                step = Step(*settings, key_for(group["seed"], place, *_shard_of(p)), number, grad_scale, found_inf)  # type: ignore[call-arg,arg-type]
                 assert p.grad is not None
-                update(p.detach(), p.grad, *self.moments(p), step)
+                update(local(p).detach(), local(p.grad), *self.moments(p), step)
                 torch.autograd.graph.increment_version(p)  # a kernel leaves no trace of its own
 
 
 def moment_dtype(p: Tensor, moments: str) -> torch.dtype:
     """In FP8, scales would outweigh the saving on short rows, and small vectors such as gains are not worth a risk."""
     shortest = _SHORTEST_ROW if p.ndim > 1 else _SHORTEST_VECTOR
-    small = p.ndim == 0 or p.numel() == 0 or p.shape[-1] < shortest
+    small = p.ndim == 0 or p.numel() == 0 or p.shape[-1] < shortest or splits(p, -1)[1] > 1
     return torch.float32 if moments == "fp8" and small else MOMENT_DTYPES[one_of("moments", moments, MOMENT_DTYPES)]
+
+
+def _shard_of(p: Tensor) -> list[int]:
+    """Shards round apart, and replicas alike."""
+    return [splits(p, 0)[0]] if is_sharded(p) else []
 
 
 def _renamed(state: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
@@ -160,7 +169,7 @@ def _renamed(state: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
 
 
 def _on(device: torch.device, scalar: Tensor | None) -> Tensor | None:
-    return None if scalar is None else scalar.to(device, torch.float32, non_blocking=True).view(())
+    return None if scalar is None else local(scalar).to(device, torch.float32, non_blocking=True).view(())
 
 
 def _check(group: dict[str, Any]) -> None:

@@ -75,7 +75,7 @@ class Step:
 
 
 def adamw(weight: Tensor, grad: Tensor, first: Moment, second: Moment, step: Step) -> None:
-    if step.found_inf is not None and step.found_inf:
+    if not weight.numel() or (step.found_inf is not None and step.found_inf):
         return
     key = torch.tensor(step.key, dtype=torch.int32, device=weight.device) + step.number.int() * STRIDE
     g = grad.float() if step.grad_scale is None else grad.float() / step.grad_scale

@@ -61,7 +61,7 @@ def persisted(run: RunFolder, checkpoint: Checkpoint | None, moves: Sequence[Mov
 
 def _dtypes(checkpoint: Checkpoint, part: str) -> set[str]:
     try:
-        with safe_open(checkpoint.part(part), "numpy") as file:
+        with safe_open(checkpoint.files_of(part)[0], "numpy") as file:
             stored = {file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118 (it is no mapping)
     except (OSError, SafetensorError):
         return {"unreadable"}
@@ -111,6 +111,10 @@ def audit(run: RunFolder) -> Audit:
     notes = [f"Observed up to step {check['step']} of {record.contract.schedule.steps}."] if check else []
     notes += [f"Verified {len(good)} of {len(verdicts)} checkpoint(s)."]
     notes += [f"At step {move.step} the guard moved {move.site}: {move.reason}." for move in moves]
+    notes += [
+        f"After step {r.step} it went from {r.before} rank(s) to {r.after}, with the same global batch."
+        for r in record.reshards
+    ]
     notes += [f"Descends from step {a.step} of {a.run} ({a.identity[:12]})." for a in record.lineage]
     notes += [f"The run is not valid: {check['invalid']}."] if check and check["invalid"] else []
     return Audit(Trace(columns), list(dict.fromkeys(faults)), notes)

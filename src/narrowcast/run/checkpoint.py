@@ -1,8 +1,6 @@
 """A checkpoint's folder: its files, then a manifest with their checksums. The folder gets its name last."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,8 +24,16 @@ class Checkpoint:
     def manifest(self) -> dict[str, Any]:
         return read_document(self.folder / MANIFEST)
 
-    def part(self, name: str) -> Path:
-        return self.folder / f"{name}.safetensors"
+    @property
+    def partial(self) -> "Checkpoint":
+        """The hidden folder that it is written in."""
+        return Checkpoint(self.folder.with_name(f".{self.folder.name}.partial"))
+
+    def part(self, name: str, rank: int | None = None) -> Path:
+        return self.folder / (f"{name}.safetensors" if rank is None else f"{name}.rank-{rank:05d}.safetensors")
+
+    def files_of(self, part: str) -> list[Path]:
+        return sorted(self.folder.glob(f"{part}.rank-*.safetensors")) or [self.part(part)]
 
     def fault(self, identity: str) -> str | None:
         """What is wrong with it, as a checkpoint of the run with this identity; None if nothing."""
@@ -48,24 +54,26 @@ class Checkpoint:
             return f"Cannot read {error.filename}: {error.strerror}."
         return None
 
-    @contextmanager
-    def writing(self, manifest: dict[str, Any]) -> Iterator["Checkpoint"]:
-        """A hidden folder to fill. It becomes this checkpoint once all of it is on the disk, or else vanishes."""
-        partial = Checkpoint(self.folder.with_name(f".{self.folder.name}.partial"))
-        try:
-            partial.folder.mkdir(parents=True)
-            yield partial
-            files = {}
-            for path in sorted(partial.folder.iterdir()):
-                sync(path)
-                files[path.name] = {"bytes": path.stat().st_size, "sha256": file_digest(path)}
-            write_document(partial.folder / MANIFEST, manifest | {"files": files})
-            partial.folder.rename(self.folder)
-        finally:
-            shutil.rmtree(partial.folder, ignore_errors=True)
+    def commit(self, manifest: dict[str, Any], sealed: dict[str, Any]) -> None:
+        """The partial folder becomes this checkpoint. `sealed` are the files that their writers have sealed already."""
+        folder = self.partial.folder
+        if missing := [name for name in sealed if not (folder / name).exists()]:
+            raise CheckError(f"Rank 0 cannot see {folder / missing[0]}. All ranks must share the run's folder.")
+        files = {path.name: sealed.get(path.name) or seal(path) for path in sorted(folder.iterdir())}
+        write_document(folder / MANIFEST, manifest | {"files": files})
+        folder.rename(self.folder)
         sync(self.folder.parent)
         sync(self.folder.parent.parent)
 
+    def discard_partial(self) -> None:
+        shutil.rmtree(self.partial.folder, ignore_errors=True)
+
     def delete(self) -> None:
         """It loses its name first, so that no half of one is ever taken for a checkpoint."""
-        shutil.rmtree(self.folder.rename(self.folder.with_name(f".{self.folder.name}.partial")))
+        shutil.rmtree(self.folder.rename(self.partial.folder))
+
+
+def seal(path: Path) -> dict[str, Any]:
+    """Wait until a file is on the disk, and return its entry for a manifest."""
+    sync(path)
+    return {"bytes": path.stat().st_size, "sha256": file_digest(path)}

@@ -19,6 +19,12 @@ class Ancestor(BaseModel, frozen=True):
     identity: str
 
 
+class Reshard(BaseModel, frozen=True):
+    step: int
+    before: int
+    after: int
+
+
 class Record(BaseModel, frozen=True):
     contract: Contract
     requested: dict[str, Any]
@@ -28,6 +34,8 @@ class Record(BaseModel, frozen=True):
     engine: dict[str, str]
     workdir: str
     """What the contract's relative paths start from, as seen from the run's folder."""
+    reshards: tuple[Reshard, ...] = ()
+    """Each resume on another number of ranks."""
 
     def write(self, folder: Path) -> None:
         fields = self.model_dump(mode="json")

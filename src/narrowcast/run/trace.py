@@ -82,7 +82,9 @@ def expected(model: Shape, precision: Numerics, adam: Adam, schedule: Schedule, 
 
 
 def accepted(contract: Contract) -> Column:
-    column = expected(contract.model, contract.precision, contract.optimizer, contract.schedule, contract.content)
+    column = expected(
+        contract.model, contract.precision, contract.optimizer, contract.schedule_as_begun, contract.content
+    )
     sites = {name: site.recipe for name, site in contract.staged_sites.items() if site.backend != UNCONVERTED}
     return column | {"precision": sites | _beside_sites(contract.precision)}
 

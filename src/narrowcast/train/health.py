@@ -14,6 +14,7 @@ from torch import Tensor
 from narrowcast.data.windows import Batch
 from narrowcast.nn.precision import Bound
 from narrowcast.quant.quantized import Quantized
+from narrowcast.ranks.world import World
 from narrowcast.train.state import TrainState
 
 # A rate past which a site is a likely cause of divergence. Healthy runs stay far below both.
@@ -35,6 +36,17 @@ class Health:
             for kind in _ALARMING:
                 sites[site][kind][operand] = float(f"{count[kind] / max(count['nonzero'], 1):.3g}")
         return dict(sites)
+
+    def over(self, world: World) -> "Health":
+        """All ranks' findings as one, so that they all draw the same conclusions."""
+        whole = Health()
+        counts = [[*key, count] for key, count in self.counts.items()]
+        for theirs, not_finite, norms in world.share([counts, self.first_not_finite, self.gradient_norms]):
+            for site, operand, count in theirs:
+                whole.counts[site, operand].update(count)
+            whole.first_not_finite = whole.first_not_finite or not_finite
+            whole.gradient_norms |= {site: max(norm, whole.gradient_norms.get(site, 0)) for site, norm in norms.items()}
+        return whole
 
     def excesses(self, limits: Mapping[str, float]) -> dict[str, str]:
         """The sites with a rate past its limit, in the order that they ran, each with its first such rate in words."""
@@ -92,7 +104,7 @@ def inspect(state: TrainState, batches: Iterable[Batch]) -> Health:
         with torch.compiler.set_stance("force_eager"):
             for batch in batches:
                 model(state.to_device(batch), loss_scale=state.loss_scale)[1].backward()
-                if health.first_not_finite is not None:
+                if health.first_not_finite is not None and state.world.size == 1:  # ranks must keep in step
                     break
         sites = {site.name for site in model.precision.sites}
         for name, slot in model.slots().items():
@@ -102,4 +114,4 @@ def inspect(state: TrainState, batches: Iterable[Batch]) -> Health:
         model.train().zero_grad()
         for group in groups:
             group.binding.watcher = None
-    return health
+    return health if state.world.size == 1 else health.over(state.world)

@@ -12,6 +12,7 @@ from narrowcast.contract.contract import Content, Contract
 from narrowcast.contract.layers import merge
 from narrowcast.contract.memory import check_fits
 from narrowcast.contract.request import Request
+from narrowcast.contract.reshard import resharded
 from narrowcast.contract.resolve import moved, resolve
 from narrowcast.contract.settings import Adam, Inputs, Numerics, Schedule
 from narrowcast.data.cache import open_corpus
@@ -29,7 +30,7 @@ from narrowcast.run.record import Ancestor
 from narrowcast.run.trace import Column, expected
 from narrowcast.text import user_path
 from narrowcast.train.process import engine
-from narrowcast.train.weights import read_part
+from narrowcast.train.weights import Part
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Launch:
     staged: Mapping[int, Corpus]
     lineage: tuple[Ancestor, ...]
 
-    def feed(self) -> Feed:
-        return Feed(self.contract, self.corpus, self.staged)
+    def feed(self, rank: int = 0) -> Feed:
+        return Feed(self.contract, self.corpus, self.staged, rank)
 
 
 def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool = False, quiet: bool = False) -> Launch:
@@ -65,7 +66,7 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
     request, files = with_its_model(request)
     if files is not None and not lineage:
         weights = files.identity
-    device = find_device(str(request.asked("device", "auto")))
+    device = find_device(str(request.asked("device", "auto")), request.local_rank)
     inputs = merge(request, device).group(Inputs)
     tokenizer = load_tokenizer(inputs.tokenizer)
     content = Content(dataset="", tokens=0, tokenizer=tokenizer.identity, vocab=tokenizer.vocab, parent=weights)
@@ -78,8 +79,12 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
     merged, draft = merge(request, device, policy.layers), resolve(request, device, content, policy.layers)
     if parent is not None and record is None:
         check_fits_parent(parent.contract, draft)
+    if draft.ranks > 1 and device.is_gpu:
+        if draft.control.device not in ("auto", "cuda"):
+            raise InputError("Each rank takes a GPU of its own. Use --device cuda, and CUDA_VISIBLE_DEVICES to choose.")
+        find_device("cuda", 0 if request.ranks else draft.ranks - 1)
     if must_fit:
-        check_fits(draft)
+        check_fits(draft if record is None else resharded(record.contract, draft))
 
     corpus = open_corpus(inputs.data, inputs, tokenizer, draft.model.vocab)
     staged = {n: open_corpus(names, inputs, tokenizer, draft.model.vocab) for n, names in inputs.stage_data.items()}
@@ -87,6 +92,7 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
     content = content.model_copy(update={"dataset": corpus.identity, "tokens": len(corpus.tokens), "stages": stages})
     contract = resolve(request, device, content, policy.layers)
     if resumed is not None and record is not None:
+        contract = resharded(record.contract, contract)
         check_unchanged(record.contract, contract, resumed)
         contract = _relocated(moved(record.contract, device, contract.control), contract)
 
@@ -112,10 +118,10 @@ def with_its_model(request: Request) -> tuple[Request, ModelFiles | None]:
     return replace(request, pretrained=describe(files)), files
 
 
-def starting_weights(contract: Contract, source: Checkpoint | None) -> tuple[dict[str, Tensor] | None, str | None]:
+def starting_weights(contract: Contract, source: Checkpoint | None) -> tuple[Mapping[str, Tensor] | None, str | None]:
     """The weights of a checkpoint, or else of the contract's pretrained model, with the identity of its files."""
     if source is not None or contract.inputs.model is None:
-        return None if source is None else read_part(source, "model"), None
+        return None if source is None else Part(source, "model"), None
     from narrowcast.models.describe import read_weights
 
     files = find_model(contract.inputs.model)
@@ -132,6 +138,7 @@ def _relocated(stored: Contract, asked: Contract) -> Contract:
     said = {key: source for key, source in asked.sources.items() if source in ("flag", "file")}
     return stored.model_copy(
         update={"inputs": stored.inputs.model_copy(update=paths), "sources": stored.sources | said}
+        | {"ranks": asked.ranks, "begun": asked.begun, "schedule": asked.schedule}
     )
 
 

@@ -3,19 +3,25 @@
 import errno
 import os
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
+from narrowcast.contract.contract import Contract
 from narrowcast.contract.request import Request
 from narrowcast.errors import CheckError, first_line
 from narrowcast.messages import say
+from narrowcast.ranks.join import Job
+from narrowcast.ranks.launcher import run_job
+from narrowcast.ranks.world import World
 from narrowcast.run.folder import RunFolder
 from narrowcast.train.board import board
 from narrowcast.train.progress import progress_display
 from narrowcast.train.signals import stop_requests
-from narrowcast.train.start import open_run
+from narrowcast.train.start import claimed, launch_of, open_run
 from narrowcast.train.trainer import Trainer
 
 
@@ -37,8 +43,26 @@ class Outcome:
 
 
 def train(request: Request, run: RunFolder, resume: bool) -> Outcome:
+    """On as many ranks as the request has, or the stored run had."""
+    stored = run.record().contract.control.nproc if resume and run.has_contract else 1
+    job = Job(request, partial(_resolve, run, resume), partial(_work, run, resume))
+    return run_job(job, request.asked("nproc", stored))
+
+
+def _resolve(run: RunFolder, resume: bool, request: Request) -> Contract:
+    return launch_of(request, run, resume, quiet=True).contract
+
+
+def _work(run: RunFolder, resume: bool, request: Request, world: World) -> Outcome:
+    if request.asked("out", None) is None:  # then each rank has made up a name of its own
+        run = RunFolder(Path(world.first(lambda: str(run.path))))
+    with claimed(run, resume, world):
+        return _guarded(request, run, resume, world)
+
+
+def _guarded(request: Request, run: RunFolder, resume: bool, world: World) -> Outcome:
     try:
-        return _loop(open_run(request, run, resume))
+        return _loop(open_run(request, run, resume, world))
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         full = any(os.strerror(number) in cause for number in (errno.ENOSPC, errno.EDQUOT))
@@ -57,14 +81,15 @@ def _way_on(run: RunFolder) -> str:
 def _loop(trainer: Trainer) -> Outcome:
     run, schedule, control = trainer.run, trainer.contract.schedule, trainer.contract.control
     first, last = trainer.state.progress.step + 1, min(control.stop_after or schedule.steps, schedule.steps)
-    board_folder = run.path / "tensorboard" if control.tensorboard else None
+    board_folder = run.path / "tensorboard" if control.tensorboard and trainer.world.rank == 0 else None
     line: dict[str, Any] = {}
+    asked = None
     with stop_requests() as stop, progress_display(schedule, first - 1) as show, board(board_folder, first) as log:
         for step in range(first, last + 1):
             record, line = trainer.step()
             if step == schedule.steps or _due(step, control.validate_every):
                 line["val_loss"] = trainer.validate()
-            run.metrics.append(line)
+            trainer.log(line)
             log(line)
             show(record)
             if moved := line.get("moved"):
@@ -73,7 +98,8 @@ def _loop(trainer: Trainer) -> Outcome:
             if "fault" in line:
                 say(f"Step {step} was not finite, and was skipped. See {line['fault']}.")
 
-            ending = step == last or stop.signal is not None
+            asked = int(trainer.world.largest(stop.signal or 0)[0]) or None  # a signal to one rank stops them all
+            ending = step == last or asked is not None
             # An invalid state is not saved: it would push a good checkpoint out.
             save = not trainer.invalid and (ending or _due(step, control.checkpoint_every))
             if save or trainer.invalid or step == first:
@@ -83,7 +109,7 @@ def _loop(trainer: Trainer) -> Outcome:
 
     progress = trainer.state.progress
     finished = progress.step == schedule.steps
-    signal = None if finished or trainer.invalid else stop.signal
+    signal = None if finished or trainer.invalid else asked
     val_loss = line["val_loss"] if "val_loss" in line else None if signal else trainer.validate()
     return Outcome(
         identity=trainer.contract.identity,

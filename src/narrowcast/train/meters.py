@@ -15,7 +15,8 @@ from narrowcast.train.state import StepRecord
 class Meters:
     def __init__(self, contract: Contract) -> None:
         self._device, self._peak_flops = torch.device(contract.device.name), contract.device.peak_flops
-        self._flops = flops_per_token(contract.model, contract.schedule.sequence)
+        self._flops = flops_per_token(contract.model, contract.schedule.sequence) / contract.ranks
+        self._ranks = contract.ranks
         self._energy = _energy_counter(self._device)
         self._joules_before: float | None = None
 
@@ -27,7 +28,7 @@ class Meters:
         if self._peak_flops is not None:
             found["mfu"] = self._flops * record.tokens / record.seconds / self._peak_flops
         if self._joules_before is not None and (joules := self._energy()) is not None:
-            found["joules_per_token"] = (joules - self._joules_before) / record.tokens
+            found["joules_per_token"] = (joules - self._joules_before) * self._ranks / record.tokens
         return found
 
 

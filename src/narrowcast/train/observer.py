@@ -38,10 +38,9 @@ def starting_point(
     """
     if state.model.is_as_seeded():
         return None
-    weights = state.tensors("model")
-    if given is not None and all(torch.equal(weight, given[name].to(weight)) for name, weight in weights.items()):
+    if given is not None and all(torch.equal(live, part.to(live)) for live, part in state.model.parts_of(given)):
         return files or weights_digest(given)
-    return weights_digest(weights)
+    return weights_digest(state.tensors("model"))
 
 
 class Observer:
@@ -78,7 +77,7 @@ class Observer:
             self._since, self._moved = now
         yield
         self._tiers += [set() for _ in range(schedule.stage_at(step) + 1 - len(self._tiers))]
-        self._tiers[schedule.stage_at(step)].add(self._microbatches)
+        self._tiers[schedule.stage_at(step)].add(self._tier_as_begun())
         if factor := schedule.lr_factor_at(step):
             self._rates |= {comparable(group["lr"] / factor) for group in self._state.optimizer.param_groups}
 
@@ -93,8 +92,10 @@ class Observer:
         """What has been seen. Each site must have run since the last call."""
         self._collect()
         ran, self._ran, contract = self._ran, defaultdict(set), self._state.contract
+        as_begun = {contract.schedule.microbatch: contract.schedule_as_begun.microbatch}
         shapes = (
-            n if length == contract.schedule.sequence else f"{n} of {length} tokens" for n, length in self._shapes
+            as_begun.get(n, n) if length == contract.schedule.sequence else f"{n} of {length} tokens"
+            for n, length in self._shapes
         )
         labels = (label.split() for _, label in ran[_ATTENTION])
         kernels = (_on(used, kind, contract.attention_backend) for used, kind in labels)
@@ -108,6 +109,13 @@ class Observer:
             "tokenizer": _one(corpus.tokenizer for corpus in self._corpora.values()),
             "parent": self._parent,
         }
+
+    def _tier_as_begun(self) -> float:
+        """After a resume on other ranks, what this step's windows would have made on the first ones."""
+        if (begun := self._state.contract.begun) is None:
+            return self._microbatches
+        tier = self._windows * self._state.world.size / (begun.ranks * begun.microbatch)
+        return int(tier) if tier.is_integer() else tier
 
     def _last_change(self, step: int) -> int:
         return self._state.contract.precision.last_change(self._state.contract.schedule.stage_at(step) + 1)
@@ -134,7 +142,8 @@ class Observer:
             return
         (tokens,), schedule, step = arguments, self._state.contract.schedule, self._state.progress.step + 1
         windows, position = self._feed.place(step)
-        starts = windows.shuffled_starts(position + self._windows, len(tokens), schedule.seed)
+        position += self._windows * self._state.world.size + self._state.world.rank * len(tokens)
+        starts = windows.shuffled_starts(position, len(tokens), schedule.seed)
         for start in starts:
             windows.corpus.witness(start, start + windows.length)
         due = windows.read(starts)[:, : tokens.shape[1]].flatten()

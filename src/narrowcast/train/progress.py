@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from narrowcast.contract.settings import Schedule
-from narrowcast.messages import occasionally, say
+from narrowcast.messages import is_muted, occasionally, say
 from narrowcast.train.state import StepRecord
 
 _RECENT_STEPS = 20
@@ -19,7 +19,7 @@ _RECENT_STEPS = 20
 def progress_display(schedule: Schedule, done: int) -> Iterator[Callable[[StepRecord], None]]:
     recent: deque[StepRecord] = deque(maxlen=_RECENT_STEPS)
     microbatches_left = sum(map(schedule.accumulation_at, range(done + 1, schedule.steps + 1)))
-    console, report = Console(stderr=True), occasionally()
+    console, report = Console(stderr=True, quiet=is_muted()), occasionally()
     bar = Progress(BarColumn(), TextColumn("{task.description}"), console=console)
     task = bar.add_task("starting", total=schedule.steps, completed=done)
 

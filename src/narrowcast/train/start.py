@@ -2,55 +2,101 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from narrowcast.contract.request import Request
 from narrowcast.contract.show import headline
+from narrowcast.data.sources import MARKER
 from narrowcast.errors import CheckError, InputError
 from narrowcast.messages import say
 from narrowcast.models.hub import companions
+from narrowcast.ranks.world import ALONE, World
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
-from narrowcast.run.record import Ancestor, Record
+from narrowcast.run.record import Ancestor, Record, Reshard
 from narrowcast.storage import write_whole
 from narrowcast.train import board
-from narrowcast.train.launch import prepare
+from narrowcast.train.agreement import check_agreement
+from narrowcast.train.launch import Launch, prepare
 from narrowcast.train.process import check_compiler, engine
 from narrowcast.train.trainer import Trainer
 
 
-def open_run(request: Request, run: RunFolder, resume: bool) -> Trainer:
+@contextmanager
+def claimed(run: RunFolder, resume: bool, world: World) -> Iterator[None]:
+    """Rank 0 holds the folder's claim, for all."""
+
+    def check_shared() -> None:
+        if not (run.path / MARKER).exists():
+            raise InputError(
+                f"{run.path} is not the folder that rank 0 writes. Put --out on a file system that all share."
+            )
+
+    with ExitStack() as stack:
+        world.first(lambda: stack.enter_context(run.claimed(resume)))
+        world.together(check_shared)
+        yield
+
+
+def launch_of(request: Request, run: RunFolder, resume: bool, quiet: bool = False) -> Launch:
+    if resume and not run.holds_a_run and set(request.file | request.flags) <= {"out"}:
+        raise InputError(f"{run.path} was stopped before it had a contract. Repeat its whole command, with --resume.")
+    launch = prepare(request, run if resume and run.holds_a_run else None, must_fit=True, quiet=quiet)
+    if launch.contract.control.tensorboard:
+        board.check_installed()
+    if launch.contract.control.compile:
+        check_compiler(launch.contract.device)
+    return launch
+
+
+def open_run(request: Request, run: RunFolder, resume: bool, world: World = ALONE) -> Trainer:
     """The caller holds the folder's claim. Nothing in it changes until the model has been built."""
     stored = run.record() if run.holds_a_run else None
-    if resume and stored is None and set(request.file | request.flags) <= {"out"}:
-        raise InputError(f"{run.path} was stopped before it had a contract. Repeat its whole command, with --resume.")
-    launch = prepare(request, None if stored is None else run, must_fit=True)
+    launch = world.together(lambda: launch_of(replace(request, ranks=world.size), run, resume))
     contract = launch.contract
-    if contract.control.tensorboard:
-        board.check_installed()
-    if contract.control.compile:
-        check_compiler(contract.device)
     say(headline(contract))
+    step = world.first(lambda: getattr(run.last_good(contract.identity), "step", None))
+    checkpoint = None if step is None else run.checkpoint(step)
+    check_agreement(world, contract, checkpoint)
 
-    workdir, checkpoint = os.path.relpath(Path.cwd(), run.path.resolve()), run.last_good(contract.identity)
     requested, lineage = (
         (launch.requested, _seen_from(run, launch.lineage)) if stored is None else (stored.requested, stored.lineage)
     )
-    record = Record(contract=contract, requested=requested, lineage=lineage, engine=engine(), workdir=workdir)
-    if resume:
+    record = Record(
+        contract=contract,
+        requested=requested,
+        lineage=lineage,
+        engine=engine(),
+        workdir=os.path.relpath(Path.cwd(), run.path.resolve()),
+        reshards=() if stored is None else _reshards(stored, contract.ranks, step or 0),
+    )
+    if resume and world.rank == 0:
         _announce(run, record, checkpoint)
-    trainer = Trainer(run, launch, record, checkpoint, None if checkpoint else _parent_checkpoint(run, record))
-    if stored is None:
-        if launch.tokenizer.definition is not None:
-            write_whole(run.tokenizer_file, [launch.tokenizer.definition])
-        _keep_companions(run, record)
-        record.write(run.path)
-    else:
-        run.rewind(trainer.state.progress.step)
-        if _lasting(record) != _lasting(stored):
+    parent = None if checkpoint else world.together(lambda: _parent_checkpoint(run, record))
+    trainer = Trainer(run, launch, record, checkpoint, parent, world)
+
+    def write() -> None:
+        if stored is None:
+            if launch.tokenizer.definition is not None:
+                write_whole(run.tokenizer_file, [launch.tokenizer.definition])
+            _keep_companions(run, record)
             record.write(run.path)
+        else:
+            run.rewind(trainer.state.progress.step)
+            if _lasting(record) != _lasting(stored):
+                record.write(run.path)
+
+    world.first(write)
     return trainer
+
+
+def _reshards(stored: Record, ranks: int, step: int) -> tuple[Reshard, ...]:
+    change = Reshard(step=step, before=stored.contract.ranks, after=ranks)
+    return stored.reshards if change.before == change.after else (*stored.reshards, change)
 
 
 def _keep_companions(run: RunFolder, record: Record) -> None:
@@ -74,7 +120,7 @@ def _seen_from(run: RunFolder, lineage: tuple[Ancestor, ...]) -> tuple[Ancestor,
 
 def _lasting(record: Record) -> dict[str, Any]:
     """The settings that the next resume will inherit. It must not forget where the data went, or what to keep."""
-    return record.contract.settings | {"out": None, "stop_after": None}
+    return record.contract.settings | {"out": None, "stop_after": None, "ranks": record.contract.ranks}
 
 
 def _announce(run: RunFolder, record: Record, checkpoint: Checkpoint | None) -> None:
@@ -95,6 +141,8 @@ def _conditions(record: Record) -> dict[str, object]:
         "device": record.contract.device.model,
         "backend": control.backend,
         "compile": control.compile,
+        "ranks": record.contract.ranks,
+        "strategy": control.strategy,
     } | record.engine
 
 

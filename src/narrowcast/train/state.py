@@ -12,11 +12,13 @@ from torch import Tensor
 from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Batch
 from narrowcast.models.base import Model
-from narrowcast.models.build import build
 from narrowcast.optim.adamw import MOMENTS, AdamW
 from narrowcast.quant.noise import key_for
+from narrowcast.ranks.world import ALONE, World
+from narrowcast.shards import local
 from narrowcast.train.loss_scale import LossScale
 from narrowcast.train.process import set_up
+from narrowcast.train.strategy import Spread
 
 PARTS = ("model", *MOMENTS, "scales")
 
@@ -54,18 +56,21 @@ class StepRecord:
 
 
 class TrainState:
-    def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None = None) -> None:
-        self.contract, self.progress = contract, Progress()
+    def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None = None, world: World = ALONE) -> None:
+        self.contract, self.progress, self.world = contract, Progress(), world
         self.device = torch.device(contract.device.name)
         set_up(self.device, contract.control.deterministic)
-        self.model = build(contract, weights)
+        self.spread = Spread(contract, weights, world)
+        self.model = self.spread.model
         self.parameters = list(self.model.parameters())
         adam = contract.optimizer
+        vectors = "fp32" if adam.moments == "fp8" else adam.moments  # FSDP would cut through their blocks
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": adam.weight_decay},
+            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0, "moments": vectors},
+        ]
         self.optimizer = AdamW(
-            [
-                {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": adam.weight_decay},
-                {"params": [p for p in self.parameters if p.ndim == 1], "weight_decay": 0.0},
-            ],
+            groups,
             lr=adam.lr,
             betas=(adam.beta1, adam.beta2),
             eps=adam.eps,
@@ -82,31 +87,42 @@ class TrainState:
         started, before, step = time.perf_counter(), self.progress, self.progress.step + 1
         self.model.enter(step)
         if self.contract.inputs.model is not None:  # its own code may draw random numbers, as for a router's jitter
-            torch.manual_seed(key_for(self.contract.schedule.seed, step)[0])
+            torch.manual_seed(key_for(self.contract.schedule.seed, step, self.world.rank)[0])
         lr = self.contract.optimizer.lr * self.contract.schedule.lr_factor_at(step)
-        loss = torch.stack([self.accumulate(self.to_device(batch)) for batch in microbatches]).mean()
-        norm, finite = self.update(loss, lr, len(microbatches))
+        losses = [
+            self.accumulate(self.to_device(batch), last=n == len(microbatches))
+            for n, batch in enumerate(microbatches, 1)
+        ]
+        loss, norm, finite = self.update(torch.stack(losses).mean(), lr, len(microbatches))
         loss_value, norm_value, taken = torch.stack([loss, norm, finite.float()]).tolist()
 
         scaling, scale = self.model.scales_loss, before.loss_scale
         overflow = scaling and not taken and math.isfinite(loss_value) and scale.can_shrink
         windows, tokens = sum(map(len, microbatches)), sum(batch[:, 1:].size for batch in microbatches)
+        windows, tokens = windows * self.world.size, tokens * self.world.size
         counts = before.windows + windows, before.skipped + (not taken), before.overflows + overflow
         self.progress = Progress(step, *counts, scale.after(overflow) if scaling else scale)
-        seconds = time.perf_counter() - started
+        (seconds,) = self.world.largest(time.perf_counter() - started)
         record = StepRecord(step, loss_value, norm_value, lr, tokens, len(microbatches), seconds, not taken)
         return replace(record, loss_scale=scale.value, overflow=overflow) if scaling else record
 
-    def accumulate(self, tokens: Tensor) -> Tensor:
+    def accumulate(self, tokens: Tensor, last: bool = True) -> Tensor:
         """Add one microbatch's gradients, undivided: their amaxes then mean the same at every stage of the ramp."""
-        loss, objective = self.model(tokens, loss_scale=self.loss_scale)
-        objective.backward()
+        with self.spread.microbatch(last):
+            loss, objective = self.spread.forward(tokens, loss_scale=self.loss_scale)
+            objective.backward()
         return loss.detach()
 
-    def update(self, loss: Tensor, lr: float, accumulation: int) -> tuple[Tensor, Tensor]:
-        """Average, clip and apply the gradients, unless something is not finite. Returns their norm, and which."""
-        grads, divisor = [p.grad for p in self.parameters if p.grad is not None], accumulation * self.loss_scale
+    def update(self, loss: Tensor, lr: float, accumulation: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Average, clip and apply the gradients, unless something is not finite on any rank.
+
+        Returns the loss over all ranks, the gradients' norm, and whether the step was taken.
+        """
+        grads, divisor = [local(p.grad) for p in self.parameters if p.grad is not None], accumulation * self.loss_scale
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads, 2, torch.float32))) / divisor
+        if self.world.size > 1:
+            loss, square = self.world.summed(torch.stack([loss, norm.square() * self.spread.shards])) / self.world.size
+            norm = square.sqrt()
         finite = norm.isfinite() & loss.isfinite()
         # The fused kernel reads these two on the device, as it does for a GradScaler: no extra pass, and no sync.
         self.optimizer.grad_scale = divisor * (norm / self.contract.optimizer.clip).clamp_min(1.0)  # type: ignore[attr-defined]
@@ -116,11 +132,12 @@ class TrainState:
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.model.precision.commit(finite)
-        return norm, finite
+        return loss, norm, finite
 
-    def evaluate(self, batches: Iterable[Batch]) -> float:
+    def evaluate(self, batches: Iterable[tuple[Batch, bool]]) -> float:
         """It leaves no trace on training."""
-        loss = mean_loss(self.model.eval(), batches)
+        loss = mean_loss(self.model.eval(), batches, self.world)
+        self.spread.rest()
         self.model.train()
         return loss
 
@@ -141,7 +158,8 @@ class TrainState:
 
     def held(self) -> list[Tensor]:
         """Every tensor that outlives a microbatch: weights, any gradients, moments, scales and cached casts."""
-        tensors = [x for p in self.parameters for x in (p, p.grad, *self.optimizer.state[p].values()) if x is not None]
+        states = ((p, p.grad, *self.optimizer.state[p].values()) for p in self.parameters)
+        tensors = [local(x) for state in states for x in state if x is not None]
         cached = [x for layer in self.model.precision.layers for x in layer.binding.cached]
         return [*tensors, *cached, *self.tensors("scales").values()]
 
@@ -153,9 +171,9 @@ class TrainState:
                 self.optimizer.prepare(parameter, group)
                 self.optimizer.state[parameter]["step"].fill_(progress.step - progress.skipped)
         for part in MOMENTS:
-            stored = read(part)
+            stored, slots = read(part), self.model.slots()
             for name, live in self.tensors(part).items():
-                live.copy_(stored[name])
+                live.copy_((slots.get(name) or slots[name.removesuffix("_scale")]).taken_from(stored, name))
         self.model.precision.commits = progress.step
         self.model.enter(progress.step)
         self.model.precision.load_state_dict(read("scales"))
@@ -169,13 +187,16 @@ def to_device(batch: Batch, device: torch.device) -> Tensor:
     return tokens.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tokens
 
 
-def mean_loss(model: Model, batches: Iterable[Batch]) -> float:
-    """In nats a token."""
+def mean_loss(model: Model, batches: Iterable[tuple[Batch, bool]], world: World = ALONE) -> float:
+    """In nats a token, over all ranks' batches that count."""
     device = torch.device(model.contract.device.name)
-    total, windows = torch.zeros((), dtype=torch.float64, device=device), 0
+    total = torch.zeros(2, dtype=torch.float64, device=device)
     # Uncompiled: the mode and the short last batch would each cost a compilation, for a few forward passes.
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        for batch in batches:
-            total += model(to_device(batch, device))[0].double() * len(batch)
-            windows += len(batch)
-    return total.item() / windows
+        for batch, counts in batches:
+            loss = model(to_device(batch, device))[0].double()
+            if counts:
+                total[0] += loss * len(batch)
+                total[1] += len(batch)
+    summed, windows = world.summed(total).tolist()
+    return summed / windows

@@ -15,7 +15,7 @@ from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.train.guard import Guard
 from narrowcast.train.process import set_up
-from narrowcast.train.weights import read_part
+from narrowcast.train.weights import Part
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ def load(run: RunFolder, device: str) -> Stored:
     if tokenizer.identity != contract.content.tokenizer:
         raise CheckError(f"{run.tokenizer_file} is not the tokenizer that this run trained with.")
     set_up(torch.device(contract.device.name), deterministic=False)
-    model = build(contract, read_part(checkpoint, "model")).eval()
+    model = build(contract, Part(checkpoint, "model")).eval()
     model.moved = Guard.stored(checkpoint.manifest).moved
     model.enter(checkpoint.step)
-    model.precision.load_state_dict(read_part(checkpoint, "scales"))
+    model.precision.load_state_dict(Part(checkpoint, "scales"))
     return Stored(model, tokenizer, checkpoint)

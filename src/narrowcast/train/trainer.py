@@ -9,38 +9,46 @@ from typing import Any
 import torch
 
 from narrowcast.errors import CheckError
+from narrowcast.ranks.world import ALONE, World
 from narrowcast.run.audit import persisted
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.run.record import Record
 from narrowcast.run.trace import Column, Trace, accepted, with_moves
 from narrowcast.storage import write_document
+from narrowcast.train import saving
 from narrowcast.train.guard import Guard
 from narrowcast.train.health import Health, inspect
 from narrowcast.train.launch import Launch, starting_weights
 from narrowcast.train.meters import Meters
 from narrowcast.train.observer import Observer, starting_point
-from narrowcast.train.state import PARTS, Progress, StepRecord, TrainState
+from narrowcast.train.state import Progress, StepRecord, TrainState
 from narrowcast.train.validity import Course
-from narrowcast.train.weights import read_part, weights_digest, write_part
+from narrowcast.train.weights import Part
 
 
 class Trainer:
     """Goes on from the checkpoint `resumed`; or else begins, with the weights of `parent` if there is one."""
 
     def __init__(
-        self, run: RunFolder, launch: Launch, record: Record, resumed: Checkpoint | None, parent: Checkpoint | None
+        self,
+        run: RunFolder,
+        launch: Launch,
+        record: Record,
+        resumed: Checkpoint | None,
+        parent: Checkpoint | None,
+        world: World = ALONE,
     ) -> None:
-        self.run, self.contract, self.record = run, launch.contract, record
-        weights, files = starting_weights(self.contract, resumed or parent)
-        self.state, self.feed, self.saved = TrainState(self.contract, weights), launch.feed(), resumed
+        self.run, self.contract, self.record, self.world = run, launch.contract, record, world
+        weights, files = world.together(lambda: starting_weights(self.contract, resumed or parent))
+        self.state, self.feed, self.saved = TrainState(self.contract, weights, world), launch.feed(world.rank), resumed
         self.guard = Guard.stored({} if resumed is None else resumed.manifest)
         self.state.model.moved = self.guard.moved
         if resumed is None:
             self.course, earlier = Course(), {"parent": starting_point(self.state, weights, files)}
         else:
             manifest = resumed.manifest
-            self.state.restore(Progress.stored(manifest["progress"]), partial(read_part, resumed))
+            self.state.restore(Progress.stored(manifest["progress"]), partial(Part, resumed))
             self.course, earlier = Course(**manifest["course"]), manifest["observed"]
         self.observer, self.meters = Observer(self.state, launch.feed(), earlier), Meters(self.contract)
         launch.corpus.witness(self.feed.held_out.start, self.feed.held_out.stop)
@@ -100,24 +108,33 @@ class Trainer:
 
     def check(self, save: bool) -> None:
         """Compare the four columns and stop on drift. A checkpoint is saved only from a run that had none."""
-        observed = self.observer.column()
-        self._compare(observed)
+        columns = self.world.share(self.observer.column())
+        damaged = [
+            folder for own in self.world.share([str(c.folder) for c in self._corpora if c.damaged]) for folder in own
+        ]
+        # Any rank that saw something else speaks for the run, which then has drifted.
+        rank = next((rank for rank, column in enumerate(columns) if column != columns[0]), 0)
+        for suspect in dict.fromkeys([0, rank]):
+            self.world.first(partial(self._compare, columns[suspect], suspect, damaged))
         if save:
-            self.saved = self._save(observed)
-            self._compare(observed)
-            self.run.prune(self.contract.control.keep_checkpoints)
+            self.saved = self._save(columns[0])
+            self.world.first(partial(self._compare, columns[0], 0, damaged))
+            self.world.first(lambda: self.run.prune(self.contract.control.keep_checkpoints))
 
-    def _compare(self, observed: Column) -> None:
+    def log(self, line: dict[str, Any]) -> None:
+        if self.world.rank == 0:
+            self.run.metrics.append(line)
+
+    def _compare(self, observed: Column, rank: int, damaged: list[str]) -> None:
         step, saved = self.state.progress.step, 0 if self.saved is None else self.saved.step
         moves, check = self.guard.moves, {"step": step, "checkpoint": saved, "observed": observed}
         write_document(self.run.audit_file, check | {"invalid": self.invalid, "moves": list(map(asdict, moves))})
         promised = {"requested": self.record.requested, "accepted": accepted(self.contract)}
         columns = {name: with_moves(column, moves) for name, column in promised.items()} | {"observed": observed}
         if drift := Trace(columns | {"persisted": persisted(self.run, self.saved, moves)}).differences():
-            lines = [f"Stopped at step {step}: the run has drifted from its contract.", *drift.values()]
-            lines += [
-                f"The token cache {c.folder} was damaged. --resume makes it again." for c in self._corpora if c.damaged
-            ]
+            who = f"rank {rank}" if self.world.size > 1 else "the run"
+            lines = [f"Stopped at step {step}: {who} has drifted from its contract.", *drift.values()]
+            lines += [f"The token cache {f} was damaged. --resume makes it again." for f in dict.fromkeys(damaged)]
             raise CheckError("\n  ".join(lines))
 
     def _save(self, observed: Column) -> Checkpoint:
@@ -127,14 +144,10 @@ class Trainer:
             "course": asdict(self.course),
             "guard": asdict(self.guard),
             "observed": observed,
-            "weights": weights_digest(self.state.tensors("model")),
-            "metrics": self.run.metrics.seal(),
+            "metrics": self.world.first(self.run.metrics.seal),
         }
         checkpoint = self.run.checkpoint(self.state.progress.step)
-        with checkpoint.writing(manifest) as partial_checkpoint:
-            for part in PARTS:
-                write_part(partial_checkpoint, part, self.state.tensors(part))
-            self.record.write(partial_checkpoint.folder)
+        saving.save(self.state, checkpoint, self.record, manifest)
         return checkpoint
 
     def _inspect(self, step: int, microbatches: int | None = None) -> Health:

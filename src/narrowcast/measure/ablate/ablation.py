@@ -21,12 +21,14 @@ from narrowcast.measure.ablate.runner import Runner
 from narrowcast.measure.ablate.summary import steps_by_tier, summarise
 from narrowcast.measure.ablate.verdict import decide
 from narrowcast.messages import occasionally, say
+from narrowcast.ranks.world import ALONE, World
 from narrowcast.run.folder import RunFolder
 from narrowcast.storage import write_document
 from narrowcast.text import user_path
 from narrowcast.train.launch import prepare
 from narrowcast.train.process import engine
 from narrowcast.train.signals import Stop
+from narrowcast.train.start import claimed
 
 _HEADROOM = 0.8
 """The memory estimate errs low, so candidates stay together only within this share of the device."""
@@ -74,13 +76,15 @@ class Ablation:
         together = sum(need.state + need.cached_weights for need in needs) + max(need.activations for need in needs)
         return together > _HEADROOM * available_memory(self.contracts[0])
 
-    def run(self, folder: Path, stop: Stop) -> Evidence:
-        """However it ends, what was measured goes into the ledger."""
+    def run(self, folder: Path, stop: Stop, world: World = ALONE) -> Evidence:
+        """However it ends, rank 0 puts what was measured into the ledger."""
         first = self.contracts[0]
         runs = [
             [
                 Runner(
-                    replace(request, flags=request.flags | {"seed": seed}), RunFolder(folder / f"{n}-{name}-seed{seed}")
+                    replace(request, flags=request.flags | {"seed": seed}),
+                    RunFolder(folder / f"{n}-{name}-seed{seed}"),
+                    world,
                 )
                 for seed in self.seeds
             ]
@@ -94,30 +98,33 @@ class Ablation:
         windows: list[Window] = []
         with ExitStack() as claims:
             for runner in (runner for seeds in runs for runner in seeds):
-                claims.enter_context(runner.run.claimed(resume=False))
+                claims.enter_context(claimed(runner.run, False, world))
             try:
-                self._measure(runs, windows, stop)
+                complete = self._measure(runs, windows, stop, world)
             except (Exception, KeyboardInterrupt) as error:
                 kept = (
                     f" What was measured is in the record {self._keep(runs, windows, False, folder).id}."
-                    if windows
+                    if windows and world.rank == 0
                     else ""
                 )
                 if isinstance(error, OSError | torch.OutOfMemoryError):
                     raise CheckError(f"The ablation failed: {first_line(error)[:200]}.{kept}") from None
                 say(kept.strip())
                 raise
-        return self._keep(runs, windows, stop.signal is None, folder)
+        return Evidence(**world.first(lambda: self._keep(runs, windows, complete, folder).model_dump(mode="json")))
 
-    def _measure(self, runs: Sequence[Sequence[Runner]], windows: list[Window], stop: Stop) -> None:
+    def _measure(self, runs: Sequence[Sequence[Runner]], windows: list[Window], stop: Stop, world: World) -> bool:
+        """Whether it got to the end."""
         first, report = self.contracts[0], occasionally()
         for seed, runners in zip(self.seeds, zip(*runs, strict=True), strict=True):
             for turn in turns(first.schedule, len(runners), first.validity.evidence_after, self.swapping):
-                if stop.signal is not None:
-                    return
+                if asked := int(world.largest(stop.signal or 0)[0]):
+                    stop.signal = asked
+                    return False
                 seconds = {index: runners[index].take(turn.steps, self.swapping) for index in turn.order}
                 windows += [window_of(turn, seed, seconds)] if turn.timed else []
                 report(f"seed {seed}, step {turn.steps[-1]}/{first.schedule.steps}")
+        return True
 
     def _keep(self, runs: Sequence[Sequence[Runner]], windows: list[Window], complete: bool, folder: Path) -> Evidence:
         first = self.contracts[0]

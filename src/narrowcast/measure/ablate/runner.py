@@ -9,6 +9,7 @@ from typing import Any
 from narrowcast.contract.request import Request
 from narrowcast.errors import CheckError
 from narrowcast.measure.ablate.footprint import peak_memory
+from narrowcast.ranks.world import ALONE, World
 from narrowcast.run.folder import RunFolder
 from narrowcast.train.start import open_run
 from narrowcast.train.trainer import Trainer
@@ -18,6 +19,7 @@ from narrowcast.train.trainer import Trainer
 class Runner:
     request: Request
     run: RunFolder
+    world: World = ALONE
     lines: list[dict[str, Any]] = field(default_factory=list)
     fault: str | None = None
     """Why it dropped out."""
@@ -34,7 +36,7 @@ class Runner:
             return {}
         if self._trainer is None:
             with redirect_stderr(StringIO()):  # each run would introduce itself, at every swap
-                self._trainer = open_run(self.request, self.run, resume=bool(self.lines))
+                self._trainer = open_run(self.request, self.run, bool(self.lines), self.world)
         last = steps[-1] == self._trainer.contract.schedule.steps
         try:
             self._advance(self._trainer, steps, last, save=then_leave and not last)
@@ -53,7 +55,7 @@ class Runner:
             record, line = trainer.step()
             if last and step == steps[-1]:
                 line["val_loss"] = trainer.validate()
-            self.run.metrics.append(line)
+            trainer.log(line)
             self.lines.append(line)
             if record.skipped and not record.overflow:
                 self.fault = f"step {step} was not finite: see {line['fault']}"

@@ -24,7 +24,7 @@ from narrowcast.train.state import to_device
 
 
 def in_bf16(request: Request) -> Request:
-    return replace(request, flags=request.flags | {"linear": "bf16", "linear_from_stage": {}})
+    return replace(request, flags=request.flags | {"linear": "bf16", "linear_from_stage": {}, "nproc": 1})
 
 
 @contextmanager

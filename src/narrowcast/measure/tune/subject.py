@@ -119,7 +119,7 @@ def on_the_bench(
         raise InputError("Give a torch.nn.Module, and a function step(model) that returns the loss of one batch.")
     with ExitStack() as stack:
         if layers is None and not (layers := members_of(model)):
-            found = list(survey(model))
+            found = list(survey(getattr(model, "_orig_mod", model)))  # so that no name has the compiler's prefix
             choices = {
                 item.name: Choice(RECIPES["fp32"]) for item in found if item.layer is not None and not item.reason
             }
@@ -127,7 +127,7 @@ def on_the_bench(
             stack.callback(conversion.undo)
             layers = conversion.layers
         if not layers:
-            raise InputError(f"{type(model).__name__} has no site to try: no layer can be converted, or rules fix all.")
+            raise InputError(f"{type(model).__name__} has no site to try: none converts, or (inherited) rules fix all.")
         if any(layer.binding.stored is not None for layer in layers):
             raise InputError("Some weights are stored narrow only. Probe or tune the model before you convert it.")
         for buffer in model.buffers():

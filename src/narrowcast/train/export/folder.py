@@ -52,7 +52,7 @@ def export_run(
     feed: Feed | None = None
     try:
         flags = {"device": device, "backend": "auto"} | ({"data": data} if data else {})
-        feed = prepare(Request(flags), run, quiet=True).feed()
+        feed = prepare(Request(flags, ranks=1), run, quiet=True).feed()
     except InputError as error:
         if data:
             raise
@@ -78,7 +78,7 @@ def _become_the_export(model: Model, fp8_sites: list[str]) -> None:
         recipe = fp8.RECIPE if layer.binding.sites[0].name in fp8_sites else RECIPES["bf16"]
         sites = [Choice(recipe).on(contract.device, "auto", site.name, site.parameters) for site in layer.binding.sites]
         layer.binding.switch(sites, recipe, layer.weight, contract.device)
-    model.precision.gather()
+    model.precision.collect()
     for module in model.modules():
         if isinstance(module, CausalAttention):
             module.kind = "flash"

@@ -1,0 +1,48 @@
+"""One or more ablations as a job, on as many ranks as the request has."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from narrowcast.contract.bodies import BODIES
+from narrowcast.contract.contract import Contract
+from narrowcast.contract.request import Request
+from narrowcast.evidence.record import Evidence
+from narrowcast.measure.ablate.ablation import Ablation
+from narrowcast.ranks.join import Job
+from narrowcast.ranks.launcher import run_job
+from narrowcast.ranks.world import World
+from narrowcast.train.signals import stop_requests
+
+Done = tuple[list[Evidence], int | None]
+"""The records, and the signal that cut them short, if any."""
+
+
+@dataclass(frozen=True)
+class Ablations:
+    axis: str
+    names: Sequence[str]
+    seeds: int
+    folder: Path
+    every_body: bool
+
+    def run(self, request: Request) -> Done:
+        return run_job(Job(request, self._resolve, self._work), request.asked("nproc", 1))
+
+    def _plans(self, request: Request) -> list[Ablation]:
+        bodies = [{"body": body} for body in BODIES] if self.every_body else [{}]
+        requests = (replace(request, flags=request.flags | body) for body in bodies)
+        return [Ablation.plan(one, self.axis, self.names, self.seeds) for one in requests]
+
+    def _resolve(self, request: Request) -> Contract:
+        return self._plans(request)[0].contracts[0]
+
+    def _work(self, request: Request, world: World) -> Done:
+        plans, folder = world.together(lambda: self._plans(request)), Path(world.first(lambda: str(self.folder)))
+        records: list[Evidence] = []
+        with stop_requests() as stop:
+            for plan in plans:
+                records.append(plan.run(folder / plan.contracts[0].body if self.every_body else folder, stop, world))
+                if not records[-1].complete:
+                    return records, stop.signal
+        return records, None

@@ -1,0 +1,74 @@
+"""FSDP's all-gather in the recipe's own format: each rank casts its shard, and a byte or two a weight travels.
+
+What arrives is widened again. Cast under the same scale, it gives back the very elements that travelled, so the layer
+needs no path of its own, and its result is that of casting after the gather.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from narrowcast.nn.binding import Binding
+from narrowcast.quant.quantized import widen
+from narrowcast.quant.rounding import DTYPES
+from narrowcast.quant.scaling import Delayed, amax_of, scale_for
+from narrowcast.recipes import Recipe
+from narrowcast.shards import held_rows, local, splits
+
+
+def allows(recipe: Recipe) -> bool:
+    """Other recipes cast each orientation in its own way, and both must come from the unrounded weight."""
+    cast = recipe.weight.rows
+    return cast == recipe.weight.columns and not cast.blocked and cast.element.bits < 32
+
+
+class NarrowGather:
+    def __init__(self, parameter: Tensor, binding: Binding) -> None:
+        self._parameter, self._binding, self._cast = parameter, binding, binding.recipe.weight.rows
+        self.scale = local(parameter).new_ones(parameter.shape[:-2].numel(), dtype=torch.float32)
+        if self._cast.element.narrow:
+            binding.gathered_under = Delayed(self.scale, None)
+        # FSDP looks for these two on the shard itself, so no tensor subclass is needed.
+        local(parameter).fsdp_pre_all_gather, local(parameter).fsdp_post_all_gather = self._before, self._after  # type: ignore[attr-defined]
+
+    def local_amax(self) -> Tensor:
+        """For each matrix, as far as this rank has it."""
+        if not self._cast.element.narrow:
+            return self.scale[:0]
+        amax, rows = amax_of(local(self._parameter).detach()).flatten(), held_rows(self._parameter)
+        return F.pad(amax, (rows.start, len(self.scale) - rows.stop)) if self._parameter.ndim == 3 else amax
+
+    def begin_step(self, amax: Tensor) -> None:
+        """`amax` is the whole weight's."""
+        if not self._cast.element.narrow:
+            return
+        scale = torch.ones_like(amax) if self._cast.scale == "none" else scale_for(amax, self._cast.element.max)
+        if (history := self._binding.scalers.get("weight")) is not None:
+            history.pending.copy_(amax)
+            scale = torch.where(history.frozen > 0, history.frozen, scale)
+        self.scale.copy_(torch.where(amax.isfinite(), scale, torch.nan))
+
+    def _before(self, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any) -> tuple[tuple[Tensor], None]:
+        mine, rows, element = local(self._parameter).detach(), held_rows(self._parameter), self._cast.element
+        if element.narrow:
+            scale = self._scales(rows)
+            mine = (mine.float() * scale.reciprocal()).clamp_(-element.max, element.max)
+        longest = -(-size[0] // splits(self._parameter, 0)[1])
+        padded = F.pad(mine, (0, 0) * (mine.ndim - 1) + (0, longest - len(rows))).to(DTYPES[element.name])
+        return (padded.view(torch.uint8) if element.narrow else padded,), None
+
+    def _after(self, gathered: tuple[Tensor], _: None, dtype: torch.dtype, *, out: Tensor | None = None) -> Any:
+        element, values = self._cast.element, gathered[0][: len(self._parameter)]
+        if element.narrow:
+            values = widen(values.view(DTYPES[element.name]), element.name, torch.float32)
+            values *= self._scales(range(len(values)))
+        if out is None:
+            whole = values.to(dtype, copy=True)
+            return whole, (whole,)
+        out.data.copy_(values)  # by `.data`, since autograd may have saved it
+        return None
+
+    def _scales(self, rows: range) -> Tensor:
+        return self.scale[rows.start : rows.stop, None, None] if self._parameter.ndim == 3 else self.scale

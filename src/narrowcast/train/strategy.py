@@ -1,0 +1,86 @@
+"""How a model is spread over the ranks: a copy on each under DDP, or a shard on each under FSDP2."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.contract.contract import Contract
+from narrowcast.errors import InputError
+from narrowcast.models.base import Model
+from narrowcast.models.build import build
+from narrowcast.ranks.join import new_group
+from narrowcast.ranks.world import World
+
+
+class Spread:
+    """`model` is the bare model, for all but training passes, which go through `forward`."""
+
+    def __init__(self, contract: Contract, weights: Mapping[str, Tensor] | None, world: World) -> None:
+        sharding = world.size > 1 and contract.control.strategy == "fsdp"
+        self.model = build(contract, weights, shard=partial(_shard, world) if sharding else None)
+        self.shards = world.size // contract.control.replicas if sharding else 1
+        self.forward: Any = self.model
+        self.model.precision.group = world.group or "local"
+        if sharding:
+            self.model.precision.narrow_all_gather(
+                but=_changing(contract) | ({"lm_head"} if contract.model.tied else set())
+            )
+        elif world.size > 1:
+            self.forward = nn.parallel.DistributedDataParallel(
+                self.model, process_group=world.group, gradient_as_bucket_view=True
+            )
+            self._settle_buckets(contract)
+
+    def _settle_buckets(self, contract: Contract) -> None:
+        """DDP regroups after its first pass. Were that a step, a resumed run would add in another order."""
+        tokens = torch.zeros(1, contract.schedule.sequence + 1, dtype=torch.int64, device=contract.device.name)
+        with torch.compiler.set_stance("force_eager"):
+            self.forward.eval()(tokens)[1].backward()
+        self.forward.train().zero_grad()
+
+    def microbatch(self, last: bool) -> AbstractContextManager[Any]:
+        """DDP reduces once a step. FSDP reduces each time, since it has no room for whole gradients."""
+        return nullcontext() if last or self.forward is self.model else self.forward.no_sync()
+
+    def rest(self) -> None:
+        """After a forward pass with no backward one, FSDP still has the outermost weights gathered."""
+        if hasattr(self.model, "reshard"):
+            self.model.reshard()  # type: ignore[operator]
+
+
+def _changing(contract: Contract) -> set[str]:
+    """The sites whose recipe may change. FSDP fixes the size of what it gathers at the first time."""
+    stages = zip(contract.sites, *contract.later_sites.values(), strict=True)
+    return {s[0].name for s in stages if contract.precision.guard or len({site.recipe for site in s}) > 1}
+
+
+def _shard(world: World, model: Model) -> None:
+    """Take a model whose weights are on the meta device, and leave it with room for this rank's part of each."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    contract, device = model.contract, torch.device(model.contract.device.name)
+    grid = torch.arange(world.size, device="cpu").view(contract.control.replicas, -1)
+    if len(grid) == 1:
+        mesh = DeviceMesh.from_group(world.group, device.type)
+    else:
+        groups = [
+            [(line, new_group(line, contract, world.timeout)) for line in lines.tolist()] for lines in (grid.T, grid)
+        ]
+        own = [group for lines in groups for line, group in lines if world.rank in line]
+        mesh = DeviceMesh.from_group(own, device.type, grid, mesh_dim_names=("replicate", "shard"))
+
+    # All that FSDP gathers together must have one dtype.
+    for module in model.modules() if contract.optimizer.weights != "fp32" else ():
+        dtypes = {p.dtype for p in module.parameters(recurse=False)}
+        if len(dtypes) > 1:
+            raise InputError("FSDP cannot shard a layer with BF16 weights and an FP32 bias. Use weights=fp32, or ddp.")
+        if dtypes == {torch.float32}:
+            fully_shard(module, mesh=mesh)
+    for unit in (*model.units(), model):
+        fully_shard(unit, mesh=mesh)
+    model._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)
