@@ -28,7 +28,7 @@ def test_an_example_runs_narrow(name, kind, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("convert", "recipes", "memory", "tuning"))]
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("convert", "recipes", "memory", "tuning", "planning"))]
 )
 def test_each_snippet_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

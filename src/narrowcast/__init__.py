@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from narrowcast.nn.convert import convert
     from narrowcast.nn.precision import Precision
     from narrowcast.optim.adamw import AdamW
+    from narrowcast.planner.plan import plan
     from narrowcast.quant.quantized import Quantized, quantize
     from narrowcast.quant.rounding import cast
 
@@ -30,19 +31,21 @@ __all__ = [
     "Site",
     "cast",
     "convert",
+    "plan",
     "probe",
     "quantize",
     "recipe",
     "tune",
 ]
 
-# These need torch, which takes seconds to import: `narrowcast --help` should not wait for it.
+# Most of these need torch, which takes seconds to import: `narrowcast --help` should not wait for it.
 _LAZY = {
     "AdamW": "optim.adamw",
     "Precision": "nn.precision",
     "Quantized": "quant.quantized",
     "cast": "quant.rounding",
     "convert": "nn.convert",
+    "plan": "planner.plan",
     "probe": "measure.tune.probe",
     "quantize": "quant.quantized",
     "tune": "measure.tune.tune",

@@ -34,6 +34,11 @@ class Operand:
     rows: Cast
     columns: Cast
 
+    @property
+    def gathers_narrow(self) -> bool:
+        """Whether FSDP can gather it already cast: if both orientations are the same elements, under one scale."""
+        return self.rows == self.columns and not self.rows.blocked and self.rows.element.bits < 32
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -1,16 +1,17 @@
 """An estimate of a linear layer's time on a GPU: each matmul at its slower limit, and each cast as memory traffic."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from narrowcast.casts import Cast
+from narrowcast.casts import ROW, Cast
 from narrowcast.gpus import GPUS, Gpu, gpu_of
 from narrowcast.hardware import Device
 from narrowcast.recipes import MATMULS, OPERANDS, RECIPES, Recipe
 
 # Assumptions, and not measurements.
 LAUNCH_SECONDS, BANDWIDTH_REACHED = 3e-6, 0.85
+ROW_SCALED_REACHED = 0.82
+"""As a share of a per-tensor matmul's pace. It is set by torchao's rowwise run on H100."""
 MANY_TOKENS = 16_384
 _WIDE_BYTES = 2
 
@@ -27,31 +28,38 @@ class Work:
 
 
 def why_not(gpu: Gpu, recipe: Recipe) -> str | None:
+    """Why narrowcast would emulate the recipe there."""
     return Device("meta", gpu.model, bf16=True, capability=gpu.capability, triton=True).why_not_recipe(recipe)
 
 
+def bandwidth(gpu: Gpu) -> float:
+    return gpu.terabytes_a_second * 1e12 * BANDWIDTH_REACHED
+
+
 def seconds(gpu: Gpu, recipe: Recipe, work: Work, ideal: bool = False) -> float:
-    """Infinite if the recipe is not native there. `ideal` counts the arithmetic alone, as for a very wide layer."""
-    if why_not(gpu, recipe):
-        return math.inf
-    weights, bandwidth = work.inputs * work.outputs, gpu.terabytes_a_second * 1e12 * BANDWIDTH_REACHED
+    return sum(parts(gpu, recipe, work, ideal))
+
+
+def parts(gpu: Gpu, recipe: Recipe, work: Work, ideal: bool = False) -> tuple[float, float]:
+    """The seconds of the matmuls, and of the casts. `ideal` counts the arithmetic alone, as for a very wide layer."""
+    weights, six = work.inputs * work.outputs, recipe.casts
     sizes = {"input": work.tokens * work.inputs, "weight": weights * (work.experts or 1)}
     sizes["grad"] = work.tokens * work.outputs
-    total, casts = 0.0, {operand: list[Cast]() for operand in OPERANDS}
+    multiplying, casting, casts = 0.0, 0.0, {operand: list[Cast]() for operand in OPERANDS}
     for matmul in work.matmuls:
-        read = {name.partition("_")[0]: recipe.casts[name] for name in MATMULS[matmul]}
-        bits = max(cast.element.bits for cast in read.values())
-        rate = gpu.teraflops[(bits <= 8) + (bits <= 4)] * 1e12 * gpu.reached[bits <= 8]
+        read = {name.partition("_")[0]: six[name] for name in MATMULS[matmul]}
+        bits, by_rows = max(cast.element.bits for cast in read.values()), six[MATMULS[matmul][0]].block == ROW
+        rate = gpu.peak(bits) * gpu.reached[bits <= 8] * (ROW_SCALED_REACHED if by_rows else 1)
         moved = sum(size * (read[name].bytes if name in read else _WIDE_BYTES) for name, size in sizes.items())
         arithmetic = 2 * work.tokens * weights / rate
-        total += arithmetic if ideal else max(arithmetic, moved / bandwidth) + LAUNCH_SECONDS
+        multiplying += arithmetic if ideal else max(arithmetic, moved / bandwidth(gpu)) + LAUNCH_SECONDS
         for name, cast in read.items():
             casts[name] += [cast] if cast.element.narrow and not ideal else []
     for name, wanted in casts.items():
         reads = sum(1 + cast.measured_first for cast in set(wanted))
-        total += sizes[name] * (reads * _WIDE_BYTES + sum(cast.bytes for cast in wanted)) / bandwidth
-        total += reads * LAUNCH_SECONDS
-    return total
+        casting += sizes[name] * (reads * _WIDE_BYTES + sum(cast.bytes for cast in wanted)) / bandwidth(gpu)
+        casting += reads * LAUNCH_SECONDS
+    return multiplying, casting
 
 
 def too_small(sites: Iterable[tuple[str, Recipe, tuple[int, ...]]], device: Device) -> list[str]:

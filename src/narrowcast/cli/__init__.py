@@ -14,6 +14,7 @@ from narrowcast.cli.doctor import doctor
 from narrowcast.cli.evidence import evidence
 from narrowcast.cli.export import export
 from narrowcast.cli.formats import formats
+from narrowcast.cli.plan import plan
 from narrowcast.cli.probe import probe
 from narrowcast.cli.promote import promote
 from narrowcast.cli.report import report
@@ -27,7 +28,7 @@ from narrowcast.storage import to_json
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _RUNS, _DECISIONS = (train, resolve, audit, sample, export), (ablate, probe, tune, evidence, promote, report)
-for command in (*_RUNS, *_DECISIONS, formats, doctor, bench):
+for command in (*_RUNS, *_DECISIONS, plan, formats, doctor, bench):
     app.command()(command)
 
 

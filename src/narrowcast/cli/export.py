@@ -6,7 +6,6 @@ from typer import Option
 
 from narrowcast.cli.options import DeviceName, Json, Run, answer
 from narrowcast.errors import InputError, one_of
-from narrowcast.run.folder import RunFolder
 from narrowcast.text import user_path
 
 
@@ -20,6 +19,8 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a run's model as a folder that transformers loads, and give its loss before and after."""
+    from narrowcast.run.folder import RunFolder
+
     source = RunFolder(user_path(run))
     source.record()  # which refuses what is no run
     if one_of("weights", weights, ("bf16", "fp8")) == "bf16" and all_sites:

@@ -9,6 +9,8 @@ from narrowcast.contract.settings import KEYS, Values
 from narrowcast.errors import InputError, one_of, suggestion
 
 SIZES = ("tiny", "base")
+VOCABS = {"tiny": 256, "base": 32_768}
+"""For benchmarks and plans, which have no tokenizer."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from narrowcast.contract.layout import parameter_count
 from narrowcast.errors import InputError
 from narrowcast.recipes import STASH_CAST
 
-_BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
+BYTES = {"fp32": 4, "bf16": 2, "fp8": 1}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def estimate_memory(contract: Contract) -> Memory:
     sharding = contract.ranks > 1 and contract.control.strategy == "fsdp"
     shards = contract.ranks // contract.control.replicas if sharding else 1
     return Memory(
-        state=2 * (_BYTES[adam.weights] + _BYTES[adam.moments]) * parameter_count(model) // shards,
+        state=2 * (BYTES[adam.weights] + BYTES[adam.moments]) * parameter_count(model) // shards,
         cached_weights=int(cached * (precision.cache_weights and not sharding)),
         activations=int(per_token * schedule.microbatch * schedule.sequence),
     )

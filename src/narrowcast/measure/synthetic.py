@@ -1,5 +1,6 @@
 """Contracts for measurements, which need a body but no corpus."""
 
+from narrowcast.contract.bodies import VOCABS
 from narrowcast.contract.contract import Content, Contract
 from narrowcast.contract.layers import merge
 from narrowcast.contract.request import Request
@@ -7,10 +8,8 @@ from narrowcast.contract.resolve import resolve
 from narrowcast.contract.settings import Values
 from narrowcast.hardware import Device
 
-VOCAB = {"tiny": 256, "base": 32_768}
-
 
 def synthetic_contract(settings: Values, device: Device) -> Contract:
     request = Request(settings)
-    vocab = VOCAB[merge(request, device).values["size"]]
+    vocab = VOCABS[merge(request, device).values["size"]]
     return resolve(request, device, Content(dataset="random", tokens=2**40, tokenizer="none", vocab=vocab))

@@ -36,5 +36,6 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor, rotary: Tensor) -> Tensor:
         """x: [batch, sequence, width]."""
         q, k, v = (torch.unflatten(part, -1, (-1, self.head_dim)) for part in self.qkv(x))
+        v = v if self.q_norm.stash is None else v.contiguous()  # as a view, it would keep the wide Q and K alive
         mixed = self.core(_rotate(self.q_norm(q), rotary), _rotate(self.k_norm(k), rotary), v)
         return self.out(mixed.flatten(2))[0]

@@ -59,6 +59,16 @@ def find_model(name: str) -> ModelFiles:
     return ModelFiles(name, config.parent, _read_json(config), [shard for shard in shards if shard])
 
 
+def find_config(name: str) -> dict[str, Any]:
+    """From a config.json, its folder, or a model's name. The weights are not needed."""
+    path = user_path(name)
+    local = path.exists() or name.startswith((".", "/", "~")) or name.endswith(".json")
+    found = (path / CONFIG if path.is_dir() else path) if local else _downloaded(name, CONFIG)
+    if found is None:
+        raise InputError(f"The model {name!r} is no file here, and Hugging Face gave no {CONFIG} for it.")
+    return _read_json(found)
+
+
 def companions(name: str) -> list[Path]:
     folder = user_path(name)
     found = (folder / file if folder.is_dir() else _downloaded(name, file) for file in COMPANIONS)

@@ -14,14 +14,7 @@ from narrowcast.nn.binding import Binding
 from narrowcast.quant.quantized import widen
 from narrowcast.quant.rounding import DTYPES
 from narrowcast.quant.scaling import Delayed, amax_of, scale_for
-from narrowcast.recipes import Recipe
 from narrowcast.shards import held_rows, local, splits
-
-
-def allows(recipe: Recipe) -> bool:
-    """Other recipes cast each orientation in its own way, and both must come from the unrounded weight."""
-    cast = recipe.weight.rows
-    return cast == recipe.weight.columns and not cast.blocked and cast.element.bits < 32
 
 
 class NarrowGather:

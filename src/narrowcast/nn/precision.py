@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrowcast.backends import device as devices
 from narrowcast.errors import InputError
-from narrowcast.nn.all_gather import NarrowGather, allows
+from narrowcast.nn.all_gather import NarrowGather
 from narrowcast.nn.binding import Binding
 from narrowcast.nn.scales import Histories
 from narrowcast.nn.streams import Streams
@@ -123,7 +123,7 @@ class Precision:
         self._gathers = [
             NarrowGather(layer.parameter, layer.binding)
             for layer in self.layers
-            if is_sharded(layer.parameter) and allows(layer.binding.recipe)
+            if is_sharded(layer.parameter) and layer.binding.recipe.weight.gathers_narrow
             if id(layer.parameter) not in tied and layer.binding.sites[0].name not in but
         ]
         self.refresh()

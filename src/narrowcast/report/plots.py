@@ -114,6 +114,19 @@ def _place(site: str) -> tuple[int, str]:
     return (-1, site) if found is None else (int(found[1]), site[found.end() :] or site[: found.start()])
 
 
+def gpu_days(rows: Sequence[tuple[str, float, float, float, float | None]]) -> Figure:
+    """Each row has a name, the expected figure, the two ends of its range, and the ideal one."""
+    figure, axes = _axes("GPU-days (an estimate)", "")
+    figure.set_figheight(1.4 + 0.3 * len(rows))
+    names, (expected, low, high, ideal) = [row[0] for row in rows], np.array([row[1:] for row in rows], float).T
+    bars = axes.barh(range(len(rows)), expected, 0.6, xerr=[expected - low, high - expected], capsize=3, alpha=0.7)
+    (marks,) = axes.plot(ideal, range(len(rows)), "D", color="C1")
+    axes.set_yticks(range(len(rows)), names, parse_math=False)
+    axes.invert_yaxis()
+    _legend(axes, [bars, marks], ["expected, with its range", "ideal, at the peak"])
+    return figure
+
+
 def headroom(magnitudes: Sequence[float], errors: Mapping[tuple[str, bool], Sequence[float]]) -> Figure:
     """`errors` is by format, and by whether it was scaled."""
     figure, axes = _axes("typical magnitude of a tensor's values", "mean relative error")

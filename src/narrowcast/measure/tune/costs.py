@@ -1,5 +1,6 @@
 """What each site's calls cost under each recipe: timed on this device, or estimated for another."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ def site_seconds(subject: Subject, recipes: Sequence[Recipe], clock: Clock) -> d
 
 
 def estimated(gpu: Gpu, ideal: bool, call: Call, recipes: Sequence[Recipe]) -> list[float]:
-    return [roofline.seconds(gpu, recipe, call.work, ideal) for recipe in recipes]
+    return [math.inf if roofline.why_not(gpu, r) else roofline.seconds(gpu, r, call.work, ideal) for r in recipes]
 
 
 def timed(backend: str, call: Call, recipes: Sequence[Recipe]) -> list[float]:

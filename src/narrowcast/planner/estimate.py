@@ -1,0 +1,212 @@
+"""One GPU and one recipe: the days, the memory, the traffic and the cost."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from narrowcast.contract.layout import flops_per_token
+from narrowcast.contract.memory import BYTES
+from narrowcast.planner import memory, speed
+from narrowcast.planner.catalog import Offer
+from narrowcast.planner.measured import Measured
+from narrowcast.planner.workload import Workload
+from narrowcast.recipes import RECIPES, Recipe, recipe_named
+
+DAY, GIB, GPUS_A_NODE = 86_400, 2**30, 8
+NETWORK = 50e9
+"""Bytes a second between machines, for each GPU, assumed: one 400 Gb/s port."""
+SITE_POWER = 1.5
+"""What a GPU costs the site with its host and its cooling, as a multiple of its own rating, assumed."""
+MFU_SPREAD, SPEEDUP_SPREAD = 1.25, 1.1
+"""By what factor a default MFU, and a predicted speedup, may be off: the limits that published runs are held to."""
+
+
+@dataclass(frozen=True)
+class Question:
+    workload: Workload
+    tokens: int
+    levers: memory.Levers
+    gpus: int | None
+    days: float | None
+    mfu: float | None
+    link: float | None
+    accumulation: int
+    disk: float
+    years: float
+    electricity: float
+    measured: Measured | None
+
+
+@dataclass(frozen=True)
+class Pace:
+    seconds: float
+    """Of one GPU, for a token."""
+    speedup: float
+    mfu: float
+    origin: str
+    spread: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    gpu: str
+    linear: str
+    gpu_days: float
+    gpu_days_low: float
+    gpu_days_high: float
+    gpu_days_ideal: float | None
+    speedup: float
+    speedup_ideal: float | None
+    mfu: float | None
+    mfu_origin: str
+    time_shares: dict[str, float] | None
+    break_even_width: int | None
+    gpus: int
+    nodes: int
+    days: float
+    tokens_a_day: float
+    fits: bool | None
+    state_bytes_per_weight: float
+    state_gib: float
+    trainer_memory: dict[str, Any]
+    link_gb_s: float
+    transfer_seconds: dict[str, float]
+    transfer_share: dict[str, float]
+    trainer_traffic: dict[str, Any]
+    storage: dict[str, float]
+    cost: dict[str, float | None]
+
+
+def estimate(question: Question, offer: Offer, recipe: Recipe, rated: bool = True) -> Estimate:
+    """Unless `rated`, nothing is known of the device but what was measured on it."""
+    workload, gpu, pace = question.workload, offer.gpu, _pace(question, offer, recipe, rated)
+    gpu_days = question.tokens * pace.seconds / DAY
+    fit = memory.Fit(workload, recipe, question.levers, gpu.memory_gb * 1e9)
+    fewest = fit.fewest_gpus() if gpu.memory_gb else None
+    gpus = question.gpus or max(math.ceil(gpu_days / question.days) if question.days else 1, fewest or 1)
+    shards = 1 if fit.largest_microbatch(1, recompute=False) >= workload.microbatch or not gpu.memory_gb else gpus
+
+    step = pace.seconds * workload.sequence * workload.microbatch * question.accumulation
+    link = question.link or (gpu.link_gb_a_second * 1e9 if gpus <= GPUS_A_NODE else NETWORK)
+    one_way = workload.parameters * recipe.weight.rows.element.bits / 8 / link
+    transfers = {"P": one_way, "2P": 2 * one_way, "3P": 3 * one_way}
+    bytes_a_weight = memory.conventional_bytes(recipe, question.levers)
+    peak = _peak(offer, recipe) if rated else None
+    times = asdict(speed.times(gpu, recipe, workload.shape, workload.sequence, workload.microbatch)) if rated else None
+    narrow = recipe if recipe.narrow else RECIPES["fp8"]
+    return Estimate(
+        gpu=gpu.name,
+        linear=recipe.name,
+        gpu_days=gpu_days,
+        gpu_days_low=gpu_days / pace.spread,
+        gpu_days_high=gpu_days * pace.spread,
+        gpu_days_ideal=peak and question.tokens * 6 * workload.active / (peak * (question.mfu or offer.mfu)) / DAY,
+        speedup=pace.speedup,
+        speedup_ideal=peak and peak / gpu.peak(16),
+        mfu=pace.mfu if rated else None,
+        mfu_origin=pace.origin,
+        time_shares=times and {part: seconds / sum(times.values()) for part, seconds in times.items()},
+        break_even_width=speed.break_even_width(gpu, narrow, workload.sequence * workload.microbatch)
+        if rated and gpu.has(narrow)
+        else None,
+        gpus=gpus,
+        nodes=math.ceil(gpus / GPUS_A_NODE),
+        days=gpu_days / gpus,
+        tokens_a_day=gpus * DAY / pace.seconds,
+        fits=(fewest is not None and gpus >= fewest) if gpu.memory_gb else None,
+        state_bytes_per_weight=bytes_a_weight,
+        state_gib=bytes_a_weight * workload.parameters / GIB,
+        trainer_memory=_held(fit, shards, fewest),
+        link_gb_s=link / 1e9,
+        transfer_seconds=transfers,
+        transfer_share={name: seconds / step for name, seconds in transfers.items()},
+        trainer_traffic=_traffic(question, recipe, gpus, shards, link, step),
+        storage=_storage(question, gpus / pace.seconds),
+        cost=_cost(question, offer, 24 * gpu_days),
+    )
+
+
+def _peak(offer: Offer, recipe: Recipe) -> float:
+    """Over its three matmuls, each at the rate of its wider operand."""
+    return 3 / sum(1 / offer.gpu.peak(max(a.element.bits, b.element.bits)) for a, b in recipe.matmuls.values())
+
+
+def _pace(question: Question, offer: Offer, recipe: Recipe, rated: bool) -> Pace:
+    """The MFU says how long BF16 takes, and the roofline what a recipe makes of that."""
+    gpu, workload, measured = offer.gpu, question.workload, question.measured
+
+    def predicted(recipe: Recipe, of: Workload) -> float:
+        return speed.speedup(gpu, recipe, of.shape, of.sequence, of.microbatch) if rated else 1.0
+
+    def at_peak(of: Workload) -> float:
+        """A token's seconds. An assumed shape has only about the parameters that were given."""
+        scale = of.active / Workload.of(of.shape, "").active
+        return flops_per_token(of.shape, of.sequence) * scale / gpu.peak(16)
+
+    speedup, doubt = predicted(recipe, workload), 1.0 if recipe == speed.BF16 else SPEEDUP_SPREAD
+    if measured is not None:
+        then, name = measured.workload, "bf16" if "bf16" in measured.seconds else next(iter(measured.seconds))
+        wide = measured.seconds[name] * (1.0 if name == "bf16" else predicted(recipe_named(name), then))
+        same = (then.shape, then.sequence, then.microbatch) == (workload.shape, workload.sequence, workload.microbatch)
+        if same and recipe.name in measured.seconds:
+            speedup, doubt = wide / measured.seconds[recipe.name], 1.0
+        mfu, origin, doubt = at_peak(then) / wide, f"measured by {then.origin}", doubt * (1.0 if same else MFU_SPREAD)
+    elif question.mfu is not None:
+        mfu, origin = question.mfu, "as given"
+    else:
+        most = (
+            at_peak(workload)
+            / speed.times(gpu, speed.BF16, workload.shape, workload.sequence, workload.microbatch).total
+        )
+        mfu, origin = (offer.mfu, offer.origin) if offer.mfu <= most else (most, "the most that the roofline allows")
+        doubt *= MFU_SPREAD
+    return Pace(at_peak(workload) / mfu / speedup, speedup, mfu, origin, doubt)
+
+
+def _held(fit: memory.Fit, shards: int, fewest: int | None) -> dict[str, Any]:
+    ways, microbatch = {"plain": False, "recompute": True}, fit.workload.microbatch
+    return {
+        "strategy": "fsdp" if shards > 1 else "ddp",
+        "state_bytes_per_weight": memory.state_bytes(fit.levers),
+        "cache_bytes_per_weight": 0 if shards > 1 else memory.cache_bytes(fit.recipe, fit.levers),
+        "state_gib_a_gpu": fit.state(shards) / GIB,
+        "activation_gib": {way: fit.sequence(flag) * microbatch / GIB for way, flag in ways.items()},
+        "largest_microbatch": {way: fit.largest_microbatch(shards, flag) for way, flag in ways.items()},
+        "fewest_gpus": fewest,
+    }
+
+
+def _traffic(question: Question, recipe: Recipe, gpus: int, shards: int, link: float, step: float) -> dict[str, Any]:
+    """What each GPU sends in a step. DDP's ring carries the gradients twice; FSDP gathers twice and scatters once."""
+    stored = BYTES[question.levers.weights]
+    gathered = recipe.weight.rows.bytes if recipe.weight.gathers_narrow else stored
+    each = (2 * gathered + stored) * question.accumulation if shards > 1 else 2 * stored
+    sent = each * question.workload.parameters * (gpus - 1) / gpus
+    return {"gb": sent / 1e9, "seconds": sent / link, "share": sent / link / step}
+
+
+def _storage(question: Question, tokens_a_second: float) -> dict[str, float]:
+    size = question.workload.parameters * (memory.state_bytes(question.levers) - BYTES[question.levers.weights])
+    token_bytes = next(n for n in (1, 2, 4) if question.workload.shape.vocab <= 256**n)
+    return {
+        "read_mb_s": tokens_a_second * token_bytes / 1e6,
+        "checkpoint_gib": size / GIB,
+        "checkpoint_seconds": size / question.disk,
+    }
+
+
+def _cost(question: Question, offer: Offer, hours: float) -> dict[str, float | None]:
+    """Owning is priced as if the GPUs were always busy. `own_pays_above` is the share of the time that they must be."""
+    kilowatts = offer.gpu.watts and offer.gpu.watts * SITE_POWER / 1000
+    power, capital = (
+        (kilowatts or 0) * question.electricity,
+        offer.purchase and offer.purchase / (question.years * 8766),
+    )
+    rent = offer.rent and offer.rent * hours
+    return {
+        "kwh": kilowatts and kilowatts * hours,
+        "rent": rent,
+        "rent_a_billion_tokens": rent and rent / (question.tokens / 1e9),
+        "own": capital and (capital + power) * hours,
+        "own_pays_above": capital / (offer.rent - power) if capital and offer.rent and offer.rent > power else None,
+    }

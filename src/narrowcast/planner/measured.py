@@ -1,0 +1,67 @@
+"""What a run or a ledger record measured, in the terms of a plan."""
+
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+from narrowcast.contract.settings import Shape
+from narrowcast.errors import InputError
+from narrowcast.evidence.ledger import Ledger, read_record
+from narrowcast.evidence.record import Evidence
+from narrowcast.planner.workload import Workload, of_a_config
+from narrowcast.text import user_path
+
+
+@dataclass(frozen=True)
+class Measured:
+    workload: Workload
+    device: str
+    seconds: dict[str, float]
+    """For each recipe, the GPU-seconds of a token."""
+    memory: int | None = None
+
+
+def measured(source: str | Path, ledger: str | Path) -> Measured:
+    """`source` is a run's folder, an ablation's folder or file, or a record's id."""
+    path = user_path(source)
+    if not path.exists():
+        return _of_a_record(Ledger(user_path(ledger)).find(str(source)))
+    if path.is_file() or (path / "record.json").exists():
+        return _of_a_record(read_record(path if path.is_file() else path / "record.json"))
+    from narrowcast.run.folder import RunFolder  # which brings numpy and the tokenizers
+
+    run = RunFolder(path)
+    record = run.record()
+    contract, first = record.contract, max((reshard.step for reshard in record.reshards), default=0)
+    changes = [contract.schedule.first_step(stage - 1) for stage in contract.precision.linear_from_stage]
+    steps = range(first + contract.validity.evidence_after + 1, min(changes, default=contract.schedule.steps + 1))
+    paces = [line["seconds"] / line["tokens"] for step, line in run.metrics.steps() if step in steps]
+    if not paces:
+        raise InputError(f"{path} has no timed step after its warm-up. Let it run for longer.")
+    settings, name = contract.settings, contract.precision.linear
+    workload = Workload.of(contract.model, f"the run {path}", **_defaults(settings), linear=name)
+    return Measured(
+        workload, contract.device.model, {name: statistics.median(paces) * contract.ranks}, contract.device.memory
+    )
+
+
+def _of_a_record(record: Evidence) -> Measured:
+    settings, timed = record.settings, [c for c in record.candidates if c.tiers and c.overall]
+    if record.axis != "linear" or not timed or not record.candidates[0].tiers:
+        raise InputError(
+            f"The record {record.id} has no timings of linear recipes. Give one of --axis linear, or a run."
+        )
+    tier = record.candidates[0].tiers[-1]
+    baseline = tier.seconds / (tier.accumulation * settings["microbatch"] * settings["sequence"])
+    seconds = {c.name: baseline / c.overall.value for c in reversed(timed) if c.overall}
+    shape = Shape.model_construct(**{key: settings[key] for key in Shape.model_fields})
+    if settings.get("model"):  # a pretrained model's mlp is its widest input, which for two matrices counts too many
+        shape = of_a_config(settings["model"]).shape
+    workload = Workload.of(
+        shape, f"the record {record.id}", **_defaults(settings), linear=record.winner or timed[-1].name
+    )
+    return Measured(workload, record.conditions["device"], dict(reversed(seconds.items())))
+
+
+def _defaults(settings: dict[str, object]) -> dict[str, object]:
+    return {key: settings[key] for key in ("sequence", "microbatch", "attention")}

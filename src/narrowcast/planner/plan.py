@@ -1,0 +1,198 @@
+"""`plan`: from a question as people ask it to an estimate for each GPU and recipe."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from narrowcast import roofline
+from narrowcast.contract.bodies import SIZES
+from narrowcast.contract.memory import BYTES
+from narrowcast.errors import InputError, one_of
+from narrowcast.gpus import Gpu, gpu_named, gpu_of
+from narrowcast.planner import show, workload
+from narrowcast.planner.catalog import Offer, offers
+from narrowcast.planner.estimate import Estimate, Question, estimate
+from narrowcast.planner.measured import Measured, measured
+from narrowcast.planner.memory import Levers
+from narrowcast.planner.quantities import Number, bytes_a_second, count, quantity
+from narrowcast.recipes import RECIPES, Recipe, recipe_named
+from narrowcast.text import user_path
+
+Names = str | Sequence[str]
+TOKENS_A_PARAMETER = 20
+_USUAL = ("bf16", "fp8", "fp8_delayed", "fp8_rowwise", "mxfp8", "nvfp4")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Its first estimate's fields are its own too: `plan.gpu_days`."""
+
+    question: Question
+    comparison: list[Estimate]
+    assumptions: list[str]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Estimate.__dataclass_fields__:
+            raise AttributeError(name)
+        return getattr(self.comparison[0], name)
+
+    def report(self) -> str:
+        return show.as_text(self.question, self.comparison, self.assumptions)
+
+    __str__ = report
+
+    def as_json(self) -> dict[str, Any]:
+        model, rows = self.question.workload, [asdict(row) for row in self.comparison]
+        given = {"parameters": model.parameters, "active": model.active, "tokens": self.question.tokens}
+        return rows[0] | given | {"estimate": True, "comparison": rows, "assumptions": self.assumptions}
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Save the comparison as a PNG."""
+        from narrowcast.report import plots
+
+        bars = [
+            (f"{r.gpu} {r.linear}", r.gpu_days, r.gpu_days_low, r.gpu_days_high, r.gpu_days_ideal)
+            for r in self.comparison
+        ]
+        Path(path).write_bytes(plots.png(plots.gpu_days(bars)))
+
+
+def plan(
+    *,
+    params: Number | None = None,
+    active: Number | None = None,
+    body: str | None = None,
+    size: str | None = None,
+    model: str | os.PathLike[str] | None = None,
+    tokens: Number | None = None,
+    gpu: Names | None = None,
+    linear: Names | None = None,
+    gpus: Number | None = None,
+    days: Number | None = None,
+    mfu: Number | None = None,
+    link: Number | None = None,
+    sequence: Number | None = None,
+    microbatch: Number | None = None,
+    accumulation: Number = 1,
+    moments: str = "fp32",
+    weights: str = "fp32",
+    activations: str = "wide",
+    disk: Number = "5GB/s",
+    years: Number = 4,
+    electricity: Number = 0.1,
+    hardware: str | os.PathLike[str] | None = None,
+    measured_by: str | os.PathLike[str] | None = None,
+    ledger: str | os.PathLike[str] = "evidence",
+) -> Plan:
+    """Estimate a run's GPUs, days, memory and cost. It takes the command's options, with `measured_by` for --from."""
+    if gpus is not None and days is not None:
+        raise InputError("Give --gpus or --days, and the plan works out the other.")
+    if mfu is not None and measured_by is not None:
+        raise InputError("--from measures the MFU. Leave out --mfu.")
+    known = offers(None if hardware is None else user_path(Path(hardware)))
+    evidence = None if measured_by is None else measured(Path(measured_by), Path(ledger))
+    model_asked = _workload(params, active, body, size, model, evidence)
+    subject = replace(
+        model_asked,
+        sequence=model_asked.sequence if sequence is None else count("--sequence", sequence, "4096", 1e8),
+        microbatch=model_asked.microbatch if microbatch is None else count("--microbatch", microbatch, "4", 1e6),
+    )
+    question = Question(
+        workload=subject,
+        tokens=TOKENS_A_PARAMETER * subject.active if tokens is None else count("--tokens", tokens, "1T"),
+        levers=Levers(
+            one_of("moments", moments, BYTES),
+            one_of("weights", weights, ("fp32", "bf16")),
+            one_of("activations", activations, ("wide", "fp8")),
+        ),
+        gpus=None if gpus is None else count("--gpus", gpus, "64", 1e7),
+        days=None if days is None else quantity("--days", days, "30", 1e-3, 1e5),
+        mfu=None if mfu is None else quantity("--mfu", mfu, "0.4 or 40%", 1e-3, 1),
+        link=None if link is None else bytes_a_second("--link", link),
+        accumulation=count("--accumulation", accumulation, "8", 1e6),
+        disk=bytes_a_second("--disk", disk),
+        years=quantity("--years", years, "4", 0.1, 100),
+        electricity=quantity("--electricity", electricity, "0.1", 0, 100),
+        measured=evidence,
+    )
+    chosen, rated = _offers(gpu, known, evidence)
+    pairs, notes = _pairs(chosen, linear, subject.linear, None if rated or evidence is None else evidence)
+    rows = [estimate(question, offer, recipe, rated) for offer, recipe in pairs]
+    notes += [f"--tokens is taken as {TOKENS_A_PARAMETER} for each active parameter."] * (tokens is None)
+    notes += [f"{o.gpu.name}: {o.gpu.note}." for o in chosen if o.gpu.note]
+    notes += [
+        f"{o.gpu.name} has the formats of {r.name}, but narrowcast itself would only emulate it there."
+        for o, r in pairs
+        if rated and r.narrow and roofline.why_not(o.gpu, r)
+    ]
+    return Plan(question, rows, [*notes, *show.assumptions(question, rows, chosen, rated)])
+
+
+def _workload(
+    params: Number | None,
+    active: Number | None,
+    body: str | None,
+    size: str | None,
+    model: object,
+    evidence: Measured | None,
+) -> workload.Workload:
+    given = [
+        name for name, value in {"--params": params, "--body": body, "--model": model}.items() if value is not None
+    ]
+    if len(given) > 1 or (not given and evidence is None):
+        raise InputError(
+            "Say what to train with one of --params 30B, --body NAME, --model NAME_OR_CONFIG or --from RUN."
+        )
+    if (active is not None and params is None) or (size is not None and body is None):
+        raise InputError("--active goes with --params, and --size with --body.")
+    if params is not None:
+        used = None if active is None else round(quantity("--active", active, "3B", 1e5, 1e14))
+        return workload.of_counts(round(quantity("--params", params, "30B", 1e5, 1e14)), used)
+    if body is not None:
+        return workload.of_a_body(body, one_of("size", size or "base", SIZES))
+    return workload.of_a_config(str(model)) if model is not None or evidence is None else evidence.workload
+
+
+def _offers(names: Names | None, known: dict[str, Offer], evidence: Measured | None) -> tuple[list[Offer], bool]:
+    """The GPUs to plan for, and whether their rates are known."""
+    table = {name: offer.gpu for name, offer in known.items()}
+    chosen = [known[gpu_named(name, table).name] for name in _listed("h100" if names is None else names, list(known))]
+    if evidence is None:
+        return chosen, True
+    own = gpu_of(evidence.device, table)
+    if names is not None and [offer.gpu for offer in chosen] != [own]:
+        raise InputError(
+            f"That was measured on {evidence.device}, and says nothing of another device. Leave out --gpu."
+        )
+    unrated = Gpu(evidence.device, evidence.device, None, (1,), (evidence.memory or 0) / 1e9, 1, 50, None)
+    return [Offer(unrated, 1) if own is None else known[own.name]], own is not None
+
+
+def _pairs(
+    chosen: Sequence[Offer], names: Names | None, default: str, only: Measured | None
+) -> tuple[list[tuple[Offer, Recipe]], list[str]]:
+    """Each GPU with each recipe that it has, and with BF16 to compare. In a comparison, the others are noted."""
+
+    def has(offer: Offer, recipe: Recipe) -> bool:
+        return offer.gpu.has(recipe) if only is None else recipe.name in only.seconds
+
+    asked = [recipe_named(name) for name in _listed(default if names is None else names, _USUAL)]
+    if names is not None and not any(has(offer, recipe) for offer in chosen for recipe in asked):
+        choices = [name for name, recipe in RECIPES.items() if has(chosen[0], recipe)]
+        why = "lacks the formats of" if only is None else "has no known rates, and was not measured under"
+        raise InputError(f"{chosen[0].gpu.name} {why} {asked[0].name}. Choose from: {', '.join(choices)}.")
+    pairs = [(offer, recipe) for offer in chosen for recipe in dict.fromkeys([*asked, RECIPES["bf16"]])]
+    left = [(offer, recipe) for offer, recipe in pairs if not has(offer, recipe) and recipe in asked]
+    notes = (
+        [f"Left out, for want of the formats: {', '.join(f'{r.name} on {o.gpu.name}' for o, r in left)}."]
+        if left
+        else []
+    )
+    return sorted((pair for pair in pairs if has(*pair)), key=lambda pair: pair[1] not in asked), notes
+
+
+def _listed(names: Names, everything: Sequence[str]) -> list[str]:
+    words = [word.strip() for name in ([names] if isinstance(names, str) else names) for word in str(name).split(",")]
+    return list(everything) if words == ["all"] else list(dict.fromkeys(words)) or [""]

@@ -1,0 +1,74 @@
+"""Where a microbatch's time goes, by a roofline for each layer. Only the linears depend on the recipe."""
+
+from collections import Counter
+from dataclasses import astuple, dataclass
+
+from narrowcast import roofline
+from narrowcast.contract.layout import matmul_weights
+from narrowcast.contract.settings import Shape
+from narrowcast.gpus import Gpu
+from narrowcast.recipes import RECIPES, Recipe
+
+ATTENTION_REACHED = 0.5
+"""Assumed, as a share of the BF16 peak. Backward also recomputes the scores, a seventh matmul beside six."""
+OVERHEAD = 0.41
+"""All that the roofline leaves out, as a share of its BF16 time. It is fitted to three of torchao's runs."""
+_BYTES_A_VALUE = {"width": 40, "attention": 12, "mlp": 16, "vocab": 10}
+"""The traffic of norms and sums, rotations, SwiGLU and the loss, forward and backward, each fused."""
+_READING_TOGETHER = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})
+BF16 = RECIPES["bf16"]
+
+
+@dataclass(frozen=True)
+class Times:
+    """In seconds a token."""
+
+    matmuls: float
+    casts: float
+    attention: float
+    other: float
+
+    @property
+    def total(self) -> float:
+        return sum(astuple(self))
+
+
+def times(gpu: Gpu, recipe: Recipe, shape: Shape, sequence: int, microbatch: int) -> Times:
+    tokens, (matmuls, casts) = sequence * microbatch, _linears(gpu, recipe, shape, sequence * microbatch)
+    attention = 7 * shape.layers * shape.heads * shape.head_dim * sequence / (gpu.peak(16) * ATTENTION_REACHED)
+    values = {
+        "width": shape.layers * shape.width,
+        "attention": shape.layers * (shape.heads + shape.kv_heads) * shape.head_dim,
+        "mlp": shape.layers * shape.mlp * (shape.top_k if shape.experts else 1),
+        "vocab": shape.vocab,
+    }
+    other = sum(count * _BYTES_A_VALUE[kind] for kind, count in values.items()) / roofline.bandwidth(gpu)
+    other += roofline.seconds(gpu, BF16, roofline.Work(tokens, shape.width, shape.vocab)) / tokens
+    other += OVERHEAD * (sum(_linears(gpu, BF16, shape, tokens)) + attention + other)
+    return Times(matmuls, casts, attention, other)
+
+
+def speedup(gpu: Gpu, recipe: Recipe, shape: Shape, sequence: int, microbatch: int) -> float:
+    wide, narrow = (times(gpu, each, shape, sequence, microbatch).total for each in (BF16, recipe))
+    return wide / narrow
+
+
+def break_even_width(gpu: Gpu, recipe: Recipe, tokens: int) -> int | None:
+    """The narrowest square layer that gains from the recipe, to a multiple of 64."""
+    squares = (roofline.Work(tokens, width, width) for width in range(64, 2**15, 64))
+    return next((w.inputs for w in squares if roofline.seconds(gpu, recipe, w) < roofline.seconds(gpu, BF16, w)), None)
+
+
+def _linears(gpu: Gpu, recipe: Recipe, shape: Shape, tokens: int) -> tuple[float, float]:
+    """The blocks' matmuls and their casts, for each token."""
+    outputs: Counter[tuple[int | None, str, tuple[int, ...], int]] = Counter()
+    for weight in (weight for weight in matmul_weights(shape) if weight.role == "linear"):
+        last = weight.name.rpartition(".")[2]
+        group = next((min(names) for names in _READING_TOGETHER if last in names), weight.name.split(".", 3)[-1])
+        outputs[weight.block, group, weight.shape[:-2], weight.shape[-1]] += weight.shape[-2]
+    calls: Counter[tuple[bool, roofline.Work]] = Counter()
+    for (block, _, stack, inputs), width in outputs.items():
+        work = roofline.Work(tokens * (shape.top_k if stack else 1), inputs, width, stack[0] if stack else None)
+        calls[block is not None and recipe.keeps_wide(block, shape.layers), work] += 1
+    parts = [(n, roofline.parts(gpu, BF16 if wide else recipe, work)) for (wide, work), n in calls.items()]
+    return sum(n * matmuls for n, (matmuls, _) in parts) / tokens, sum(n * casts for n, (_, casts) in parts) / tokens

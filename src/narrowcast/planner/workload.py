@@ -1,0 +1,117 @@
+"""The model to be trained, as a shape and two counts: from a body, a config.json, or the counts alone."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from narrowcast.contract.bodies import VOCABS
+from narrowcast.contract.layers import merge
+from narrowcast.contract.layout import matmul_weights, parameter_count
+from narrowcast.contract.request import Request
+from narrowcast.contract.settings import Shape
+from narrowcast.errors import InputError, first_line
+from narrowcast.hardware import Device
+from narrowcast.models.hub import find_config
+
+_UNGATED = ("gpt2", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2")
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: Shape
+    parameters: int
+    active: int
+    """Those that one token goes through."""
+    origin: str
+    sequence: int = 4096
+    microbatch: int = 2
+    linear: str = "bf16"
+    attention: str = "flash"
+
+    @classmethod
+    def of(cls, shape: Shape, origin: str, **defaults: Any) -> "Workload":
+        stacks = sum(weight.parameters for weight in matmul_weights(shape) if len(weight.shape) == 3)
+        idle = stacks - stacks * shape.top_k // shape.experts if shape.experts else 0
+        return cls(shape, parameter_count(shape), parameter_count(shape) - idle, origin, **defaults)
+
+
+def of_a_body(body: str, size: str) -> Workload:
+    merged = merge(Request({"body": body, "size": size}), Device("cpu", "", bf16=False))
+    defaults = {key: merged.values[key] for key in ("sequence", "microbatch", "linear", "attention")}
+    return Workload.of(merged.shape(VOCABS[size]), f"the {body} body, {size}", **defaults)
+
+
+def of_a_config(name: str) -> Workload:
+    """Any model is taken as a decoder like the bodies. Shared experts and latent attention are not told apart."""
+    whole = find_config(name)
+    config = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
+
+    def field(*keys: str, default: Any = KeyError) -> Any:
+        found = next((config[key] for key in keys if config.get(key) is not None), default)
+        if found is KeyError:
+            raise InputError(f"The config of {name!r} has no {keys[0]}, so it is no decoder's. Use --params.")
+        if type(found) not in (int, bool):
+            raise InputError(f"In the config of {name!r}, {keys[0]} should be a whole number, not {found!r}.")
+        return found
+
+    width, heads = field("hidden_size", "n_embd"), field("num_attention_heads", "n_head")
+    layers, vocab = field("num_hidden_layers", "n_layer"), field("vocab_size")
+    experts = field("num_local_experts", "num_experts", "n_routed_experts", default=0)
+    ungated = config.get("model_type") in _UNGATED
+    try:
+        mlp = field(
+            *["moe_intermediate_size"] * bool(experts), "intermediate_size", "ffn_dim", "n_inner", default=4 * width
+        )
+        shape = Shape(
+            layers=layers,
+            width=width,
+            heads=heads,
+            kv_heads=field("num_key_value_heads", default=1 if config.get("multi_query") else heads),
+            head_dim=field("head_dim", default=width // heads),
+            mlp=round(mlp * 2 / 3) if ungated else mlp,  # two matrices, counted as three smaller ones
+            tied=field(
+                "tie_word_embeddings", default=config.get("model_type", "").startswith(("gpt2", "gemma", "opt"))
+            ),
+            vocab=vocab,
+        )
+        shape = _with_experts(shape, int(experts), int(field("num_experts_per_tok", default=2)))
+        positions = int(field("max_position_embeddings", "n_positions", default=Workload.sequence))
+    except InputError:
+        raise
+    except (ValidationError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+        raise InputError(f"The config of {name!r} has sizes that make no model: {first_line(error)}.") from None
+    return Workload.of(shape, f"the config of {name}", sequence=max(min(positions, Workload.sequence), 1))
+
+
+def of_counts(parameters: int, active: int | None) -> Workload:
+    """A shape in Llama's proportions, with about so many parameters. The counts stay as they were given."""
+    if active is not None and active > parameters:
+        raise InputError("--active is the part of --params that a token uses, so it cannot be the larger.")
+    used = active or parameters
+    width = 128 * max(round((used * 128 / 13) ** (1 / 3) / 128), 1)  # 13 width² a layer, and 128 width to a layer
+    vocab = int(min(32_768, max(used / width / 10, 1)))
+    layers = min(max(round((used - 2 * vocab * width) / (13 * width**2)), 1), 1024)
+    mlp = max(round((used - 2 * vocab * width) / layers / width / 3 - width * 2.5 / 3), 2)
+    heads = width // 32 if width < 512 else width // 128 // 4 * 4
+    shape = Shape(
+        layers=layers,
+        width=width,
+        heads=heads,
+        kv_heads=heads // 4,
+        head_dim=width // heads // 2 * 2,
+        mlp=mlp,
+        vocab=vocab,
+    )
+    if used < parameters:
+        experts = 2 + math.ceil((parameters - used) / (layers * 3 * width * (mlp // 2)))
+        shape = _with_experts(shape.model_copy(update={"mlp": mlp // 2}), experts, 2)
+    return Workload(shape, parameters, used, "the parameters alone, with a shape assumed in Llama's proportions")
+
+
+def _with_experts(shape: Shape, experts: int, top_k: int) -> Shape:
+    """Without the limit on their number that a body has."""
+    if experts and not 0 < top_k <= experts:
+        raise ValueError(f"{top_k} of {experts} experts")
+    return shape.model_copy(update={"experts": experts, "top_k": top_k})
