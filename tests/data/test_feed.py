@@ -39,7 +39,9 @@ def test_an_epoch_has_every_training_token_once_and_none_held_out(feed):
     first, second = read(source, range(1, 19)), read(source, range(19, 37))
     assert sorted(first[:, 1:].flat) == sorted(second[:, 1:].flat) == list(range(1, 901))
     assert not np.array_equal(first, second)
-    assert np.concatenate(list(source.validation()))[:, :-1].flatten().tolist() == list(range(901, 991))
+    assert np.concatenate([batch for batch, _ in source.validation()])[:, :-1].flatten().tolist() == list(
+        range(901, 991)
+    )
 
 
 def test_the_order_depends_on_the_seed_and_the_position_alone(feed):
@@ -58,7 +60,10 @@ def test_a_stage_reads_its_own_data_and_the_next_goes_on_where_the_first_stopped
 @pytest.mark.parametrize(("main", "stage"), [("a b", "b c"), ("a b", "copy_of_b"), ("b a copy_of_b", None)])
 def test_held_out_text_stays_out_of_training_wherever_else_its_file_turns_up(feed, main, stage):
     source = feed(main, {1: stage} if stage else None)
-    trained, held_out = set(read(source, range(1, 121)).flat), set(np.concatenate(list(source.validation())).flat)
+    trained, held_out = (
+        set(read(source, range(1, 121)).flat),
+        set(np.concatenate([batch for batch, _ in source.validation()]).flat),
+    )
     assert len(held_out) > 150
     assert not trained & held_out
     assert set(range(1010, 1690)) <= trained

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from safetensors.torch import load, save
-from support import oracle
+from support import oracle, small
 from torch import nn
 
 import narrowcast as nc
@@ -12,6 +12,7 @@ from narrowcast.backends.cuda.launch import recorded_launches
 from narrowcast.hardware import TARGETS
 from narrowcast.measure.ablate.footprint import stored_bytes
 from narrowcast.quant import moments
+from narrowcast.train.state import TrainState
 
 FORMATS = ["fp32", "bf16", "fp8"]
 MODES = [(name, dtype) for name in FORMATS for dtype in (torch.float32, torch.bfloat16)]
@@ -190,6 +191,16 @@ def test_hooks_see_the_state_and_pytorchs_adamw_cannot_mistake_fp8_for_its_own()
     assert seen == [1, 1]
     with pytest.raises(KeyError):
         stock.step()
+
+
+def test_the_trainer_reads_a_long_vectors_moments_that_were_stored_in_fp8():
+    contract = small.contract(width=4096, layers=1, mlp=2, attention="flash", head_dim=2, moments="fp8")
+    earlier, later = TrainState(contract), TrainState(contract)
+    earlier.optimizer.param_groups[1]["moments"] = "fp8"
+    earlier.step([small.batch(0)])
+    later.restore(earlier.progress, earlier.tensors)
+    stored, live = (state.optimizer.moments(state.model.norm.weight)[1] for state in (earlier, later))
+    assert (stored.data.element_size(), torch.equal(live.data, stored.read())) == (1, True)
 
 
 def test_an_fp16_parameter_is_refused_before_anything_changes():

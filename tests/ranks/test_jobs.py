@@ -152,6 +152,7 @@ def test_an_ablation_is_bound_to_its_ranks(corpus, tmp_path):
     done = small.narrowcast("ablate", *flags, "--nproc", 2, "--strategy", "fsdp", "--out", tmp_path / "runs").json
     assert [candidate["valid"] for candidate in done["candidates"]] == [True, True]
     assert (done["conditions"]["ranks"], done["conditions"]["strategy"]) == (2, "fsdp")
+    assert "threads" not in done["conditions"]
     assert len(list(tmp_path.glob("ledger/*.json"))) == 1
     assert json.loads(small.narrowcast("evidence", *flags[-3:]).out)["records"][0]["current"]
 

@@ -152,6 +152,17 @@ def in_a_users_script(rank):
     optimizer.step()
     found["replica"] = [p.float().sum().item() for p in model.parameters()]
 
+    model, refusals = mlp((64, 64)), []
+    precision = nc.convert(fully_shard(model), "fp8", group="local")
+    refusals += [str(pytest.raises(nc.InputError, precision.narrow_all_gather).value)]
+    precision.group = None
+    precision.narrow_all_gather()
+    model.load_state_dict({name: 4 * x for name, x in model.state_dict().items()}, assign=True)
+    precision.refresh()
+    found["reloaded"] = oracle.error(model(x.float()), 4 * mlp((64, 64))(x.float()))
+    refusals += [str(pytest.raises(nc.InputError, act).value) for act in (precision.narrow_all_gather, precision.undo)]
+    found["refusals"] = refusals
+
     model = mlp((8, 8, 8))
     precision = nc.convert(model, "fp8_delayed")
     for value in (rank + 1.0, torch.nan if rank else 9.0):
@@ -168,6 +179,12 @@ def two_ranks():
 
 def test_no_unsharded_weight_outlives_its_layers_pass(two_ranks):
     assert all(found["alive"][0] == 0 < found["alive"][1] for found in two_ranks)
+
+
+def test_the_narrow_gather_follows_assigned_weights_and_refuses_what_it_cannot_do(two_ranks):
+    assert two_ranks[0]["reloaded"] < 0.06
+    words = ("group must hold", "before the first pass", "cannot be undone")
+    assert all(word in refusal for word, refusal in zip(words, two_ranks[0]["refusals"], strict=True))
 
 
 def test_a_tied_model_learns_under_fsdp_with_sharded_fp8_moments(two_ranks):

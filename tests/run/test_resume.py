@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from support.small import contents, metrics, narrowcast, results, resume, train
 
 from narrowcast.nn.precision import Precision
-from narrowcast.train import trainer
+from narrowcast.train import saving
 
 RAMP = {"steps": 9, "accumulation": [1, 2, 3], "checkpoint_every": 2}
 
@@ -113,14 +113,14 @@ def test_a_full_disk_loses_no_checkpoint(corpus, tmp_path, monkeypatch):
     settings, run = {"checkpoint_every": 2, "keep_checkpoints": 1}, tmp_path / "run"
     train(corpus, tmp_path / "whole", **settings)
     train(corpus, run, "--stop-after", 2, **settings)
-    write_part = trainer.write_part
+    write = saving.write_tensors
 
-    def until_full(checkpoint, part, tensors):
-        write_part(checkpoint, part, tensors)
+    def until_full(*given):
+        write(*given)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "write_part", until_full)
+        patch.setattr(saving, "write_tensors", until_full)
         done = resume(run)
     assert (done.status, steps_kept(run)) == (1, ["2"])
     assert "The disk is full" in done.err

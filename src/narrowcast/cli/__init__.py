@@ -2,34 +2,21 @@
 
 import io
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import narrowcast
-from narrowcast.cli.ablate import ablate
-from narrowcast.cli.audit import audit
-from narrowcast.cli.bench import bench
-from narrowcast.cli.doctor import doctor
-from narrowcast.cli.evidence import evidence
-from narrowcast.cli.export import export
-from narrowcast.cli.formats import formats
-from narrowcast.cli.plan import plan
-from narrowcast.cli.probe import probe
-from narrowcast.cli.promote import promote
-from narrowcast.cli.report import report
-from narrowcast.cli.resolve import resolve
-from narrowcast.cli.sample import sample
-from narrowcast.cli.train import train
-from narrowcast.cli.tune import tune
 from narrowcast.errors import InputError, NarrowcastError
 from narrowcast.messages import is_muted
 from narrowcast.storage import to_json
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-_RUNS, _DECISIONS = (train, resolve, audit, sample, export), (ablate, probe, tune, evidence, promote, report)
-for command in (*_RUNS, *_DECISIONS, plan, formats, doctor, bench):
-    app.command()(command)
+COMMANDS = (
+    "train", "resolve", "audit", "sample", "export", "ablate", "probe", "tune", "evidence", "promote", "report", "plan",
+    "formats", "doctor", "bench",
+)  # fmt: skip
+"""Each is the function of that name in the module of that name."""
 
 
 def _print_version(asked: bool) -> None:
@@ -38,11 +25,19 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Train transformers in narrow floating-point formats, chosen per body and per layer."""
+
+
+def _app(arguments: list[str]) -> typer.Typer:
+    """With only the command that is asked for, if that is plain: importing the others takes a tenth of a second."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for name in [word for word in arguments[:1] if word in COMMANDS] or COMMANDS:
+        app.command()(getattr(import_module(f"narrowcast.cli.{name}"), name))
+    return app
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -51,7 +46,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that is not UTF-8 should not cost the result
     try:
-        app(arguments, prog_name="narrowcast")
+        _app(arguments)(arguments, prog_name="narrowcast")
     except SystemExit as stop:
         if stop.code == 2 and "--json" in arguments:  # the parser's own refusals, which it has explained already
             print(to_json({"error": "The command line is not valid: standard error says why."}))

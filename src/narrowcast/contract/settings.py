@@ -52,7 +52,7 @@ RecipeName = Annotated[str, AfterValidator(_known_recipe)]
 
 
 class Group(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class Shape(Group):

@@ -66,6 +66,7 @@ def conditions(contract: Contract, axis: str, names: Sequence[str], engine: Mapp
         "backend of the head": contract.sites[-1].backend if axis not in ("linear", "rules") else None,
         "attention backend": contract.attention_backend if axis != "attention" else None,
         **engine,
+        **({"threads": None} if contract.ranks > 1 else {}),  # whatever launches the ranks deals those out
         "fingerprint": fingerprint(),
     }
     return {key: value for key, value in found.items() if key != axis and value is not None}

@@ -19,10 +19,15 @@ from narrowcast.shards import held_rows, local, splits
 
 class NarrowGather:
     def __init__(self, parameter: Tensor, binding: Binding) -> None:
-        self._parameter, self._binding, self._cast = parameter, binding, binding.recipe.weight.rows
+        self._binding, self._cast = binding, binding.recipe.weight.rows
         self.scale = local(parameter).new_ones(parameter.shape[:-2].numel(), dtype=torch.float32)
         if self._cast.element.narrow:
             binding.gathered_under = Delayed(self.scale, None)
+        self.attach(parameter)
+
+    def attach(self, parameter: Tensor) -> None:
+        """Loading with `assign=True` makes a new parameter, which needs this again."""
+        self._parameter = parameter
         # FSDP looks for these two on the shard itself, so no tensor subclass is needed.
         local(parameter).fsdp_pre_all_gather, local(parameter).fsdp_post_all_gather = self._before, self._after  # type: ignore[attr-defined]
 

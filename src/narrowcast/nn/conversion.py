@@ -69,6 +69,10 @@ class Conversion(Precision):
 
     def undo(self) -> None:
         """Give the model back its own layers. Weights that were stored narrow only come back rounded."""
+        if self._gathers:
+            raise InputError(
+                "FSDP has fixed what it gathers, so this cannot be undone. Load its state into a new model."
+            )
         for member in self.adopted:
             if isinstance(member.module, Narrow):
                 release(member.module)

@@ -21,7 +21,7 @@ def linear(
     dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
     tokens = x.reshape(-1, x.shape[-1])
     out = _Linear.apply(tokens, weight, bias, ends, binding, dtype, torch.is_grad_enabled(), training)
-    return out.view(*x.shape[:-1], weight.shape[-2])
+    return out if x.ndim == 2 else out.view(*x.shape[:-1], weight.shape[-2])
 
 
 class _Linear(torch.autograd.Function):

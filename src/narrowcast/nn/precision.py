@@ -51,7 +51,7 @@ class Precision:
         self.commits = 0
         self.group: Any = None
         """The ranks that share their amaxes: a process group, None for all, or `local`."""
-        self._gathers: list[NarrowGather] = []
+        self._gathers: dict[Bound, NarrowGather] = {}
         self.collect()
 
     def collect(self) -> None:
@@ -101,7 +101,7 @@ class Precision:
     def commit(self, accept: Tensor | None = None) -> None:
         """End an optimizer step. If `accept`, a bool tensor, is false, the step's amaxes are thrown away."""
         pending = self._histories.pending()
-        amaxes, weights = self._over_all_ranks(pending, [gather.local_amax() for gather in self._gathers])
+        amaxes, weights = self._over_all_ranks(pending, self._weight_amaxes())
         if pending:
             self._histories.commit(amaxes, accept)
         self.commits += 1
@@ -110,22 +110,27 @@ class Precision:
 
     def refresh(self) -> None:
         """Cast cached weights again. Needed only after a change that narrowcast cannot see, such as through `.data`."""
-        self._recast(self._over_all_ranks([], [gather.local_amax() for gather in self._gathers])[1])
+        self._recast(self._over_all_ranks([], self._weight_amaxes())[1])
 
     def narrow_all_gather(self, but: Collection[str] = ()) -> None:
         """Have FSDP gather each weight in its recipe's format, where that is one for the whole tensor.
 
         Call it on all ranks, after `fully_shard` and before the first pass. After loading weights, call `refresh`.
         """
-        if not any(is_sharded(layer.parameter) for layer in self.layers):
-            raise InputError("No converted weight is sharded. Call narrow_all_gather after fully_shard.")
-        tied = self.tied()
-        self._gathers = [
-            NarrowGather(layer.parameter, layer.binding)
-            for layer in self.layers
-            if is_sharded(layer.parameter) and layer.binding.recipe.weight.gathers_narrow
+        tied, sharded = self.tied(), [layer for layer in self.layers if is_sharded(layer.parameter)]
+        ran = any(tally.read() for layer in self.layers for tally in layer.binding.tallies.values())
+        if ran or not sharded or any(layer.parameter.is_meta for layer in sharded):
+            raise InputError("Call narrow_all_gather after fully_shard and any to_empty, and before the first pass.")
+        if self.group is not None:
+            sharing = set() if self.group == "local" else set(dist.get_process_group_ranks(self.group))
+            if not sharing.issuperset(sharded[0].parameter.device_mesh.mesh.flatten().tolist()):  # type: ignore[attr-defined]
+                raise InputError("A weight's shards need one scale, so convert's group must hold all of their ranks.")
+        self._gathers = {
+            layer: NarrowGather(layer.parameter, layer.binding)
+            for layer in sharded
+            if layer.binding.recipe.weight.gathers_narrow
             if id(layer.parameter) not in tied and layer.binding.sites[0].name not in but
-        ]
+        }
         self.refresh()
 
     def tied(self) -> set[int]:
@@ -149,6 +154,12 @@ class Precision:
             self._streams.seed, self.commits = random.tolist()
         self.collect()
 
+    def _weight_amaxes(self) -> list[Tensor]:
+        for layer, gather in self._gathers.items():
+            if is_sharded(layer.parameter):
+                gather.attach(layer.parameter)
+        return [gather.local_amax() for gather in self._gathers.values()]
+
     def _over_all_ranks(self, pending: list[Tensor], weights: list[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         """All amaxes in one collective. Its size is fixed, so it does not matter which layers a rank has run."""
         if not (parts := [*pending, *weights]):
@@ -161,7 +172,7 @@ class Precision:
         return joined, each
 
     def _recast(self, weight_amaxes: Sequence[Tensor]) -> None:
-        for gather, amax in zip(self._gathers, weight_amaxes, strict=True):
+        for gather, amax in zip(self._gathers.values(), weight_amaxes, strict=True):
             gather.begin_step(amax)
         for layer in self.layers:
             if layer.binding.cache_weight:

@@ -3,13 +3,15 @@
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from narrowcast.contract.settings import Shape
 from narrowcast.errors import InputError
-from narrowcast.evidence.ledger import Ledger, read_record
-from narrowcast.evidence.record import Evidence
 from narrowcast.planner.workload import Workload, of_a_config
 from narrowcast.text import user_path
+
+if TYPE_CHECKING:
+    from narrowcast.evidence.record import Evidence
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,15 @@ class Measured:
 
 def measured(source: str | Path, ledger: str | Path) -> Measured:
     """`source` is a run's folder, an ablation's folder or file, or a record's id."""
+    # These take longer to import than a whole plan without them.
+    from narrowcast.evidence.ledger import Ledger, read_record
+    from narrowcast.run.folder import RunFolder
+
     path = user_path(source)
     if not path.exists():
         return _of_a_record(Ledger(user_path(ledger)).find(str(source)))
     if path.is_file() or (path / "record.json").exists():
         return _of_a_record(read_record(path if path.is_file() else path / "record.json"))
-    from narrowcast.run.folder import RunFolder  # which brings numpy and the tokenizers
-
     run = RunFolder(path)
     record = run.record()
     contract, first = record.contract, max((reshard.step for reshard in record.reshards), default=0)
@@ -45,7 +49,7 @@ def measured(source: str | Path, ledger: str | Path) -> Measured:
     )
 
 
-def _of_a_record(record: Evidence) -> Measured:
+def _of_a_record(record: "Evidence") -> Measured:
     settings, timed = record.settings, [c for c in record.candidates if c.tiers and c.overall]
     if record.axis != "linear" or not timed or not record.candidates[0].tiers:
         raise InputError(

@@ -56,14 +56,12 @@ def run_job(job: Job[T], nproc: object) -> T:
 
 
 def _rank(job: Job[Any], seat: Seat, pipe: Connection, environment: dict[str, str], threads: int) -> None:
-    os.setpgrp()  # a terminal's Ctrl-C comes by way of the launcher, and so only once
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo"} | environment)
     torch.set_num_threads(threads)
     threading.Thread(target=_end_with_the_launcher, daemon=True).start()
     try:
         pipe.send(as_a_rank(job, seat))
-    except (NarrowcastError, OSError) as error:
+    except (NarrowcastError, OSError, KeyboardInterrupt) as error:
         pipe.send(error)
     sys.stderr.flush()
     os._exit(0)  # a group with a lost member may never shut down
@@ -96,7 +94,7 @@ def _watch(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> dic
                 with suppress(EOFError):
                     sent[rank] = pipes[rank].recv()
                 # Rank 0 has the result, and may have more to write than the others.
-                if deadline is None and (rank == 0 or sent[rank] is None or isinstance(sent[rank], Exception)):
+                if deadline is None and (rank == 0 or sent[rank] is None or isinstance(sent[rank], BaseException)):
                     deadline = time.monotonic() + _GRACE_SECONDS
     finally:
         for number, handler in previous.items():
@@ -110,8 +108,9 @@ def _outcome(processes: Sequence[BaseProcess], sent: dict[int, Any]) -> Any:
         processes[rank].join(_GRACE_SECONDS)
         status = processes[rank].exitcode or 0
         how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
+        how += ", as NCCL does when another rank hangs" * (status == -signal.SIGABRT)
         raise CheckError(f"Rank {rank} {how}, so the job has stopped. Any checkpoints are intact.")
-    errors = [word for word in sent.values() if isinstance(word, Exception)]
+    errors = [word for word in sent.values() if isinstance(word, BaseException)]
     for error in sorted(errors, key=lambda error: isinstance(error, RankLostError)):
         raise error
     return sent[0]

@@ -79,6 +79,9 @@ def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool =
     merged, draft = merge(request, device, policy.layers), resolve(request, device, content, policy.layers)
     if parent is not None and record is None:
         check_fits_parent(parent.contract, draft)
+        before, now = (contract.batching.windows[-1] for contract in (parent.contract, draft))
+        if parent.contract.ranks != draft.ranks and before != now and not quiet:
+            say(f"Its parent took {before} windows a step, on {parent.contract.ranks} rank(s). This run takes {now}.")
     if draft.ranks > 1 and device.is_gpu:
         if draft.control.device not in ("auto", "cuda"):
             raise InputError("Each rank takes a GPU of its own. Use --device cuda, and CUDA_VISIBLE_DEVICES to choose.")

@@ -50,6 +50,9 @@ def train(request: Request, run: RunFolder, resume: bool) -> Outcome:
 
 
 def _resolve(run: RunFolder, resume: bool, request: Request) -> Contract:
+    if request.ranks is None and run.holds_a_run != resume:
+        with run.claimed(resume):  # which refuses the folder before any rank has been started
+            pass
     return launch_of(request, run, resume, quiet=True).contract
 
 
@@ -70,6 +73,7 @@ def _guarded(request: Request, run: RunFolder, resume: bool, world: World) -> Ou
         raise CheckError(f"Cannot write to {run.path}: {cause}. {fix}{_way_on(run)}") from None
     except torch.OutOfMemoryError as error:
         fix = "Add --recompute or, in a new run, lower --microbatch"
+        fix += ". If it was in the check of the sites' health, use --set health_every=0" * (world.size > 1)
         raise CheckError(f"The device ran out of memory: {first_line(error)[:200]} {fix}.") from None
 
 

@@ -13,6 +13,7 @@ from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Batch
 from narrowcast.models.base import Model
 from narrowcast.optim.adamw import MOMENTS, AdamW
+from narrowcast.quant.moments import Moment
 from narrowcast.quant.noise import key_for
 from narrowcast.ranks.world import ALONE, World
 from narrowcast.shards import local
@@ -173,7 +174,13 @@ class TrainState:
         for part in MOMENTS:
             stored, slots = read(part), self.model.slots()
             for name, live in self.tensors(part).items():
-                live.copy_((slots.get(name) or slots[name.removesuffix("_scale")]).taken_from(stored, name))
+                slot, scale = slots.get(name) or slots[name.removesuffix("_scale")], f"{name}_scale"
+                if live.ndim == 1 and scale in stored:  # a long vector's moments, from a run that kept them in FP8
+                    live.copy_(
+                        slot.taken_from({name: Moment(stored[name], stored[scale], part == MOMENTS[1]).read()}, name)
+                    )
+                else:
+                    live.copy_(slot.taken_from(stored, name))
         self.model.precision.commits = progress.step
         self.model.enter(progress.step)
         self.model.precision.load_state_dict(read("scales"))

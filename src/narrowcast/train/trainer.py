@@ -61,7 +61,8 @@ class Trainer:
         self.state.model.enter(step)
         line: dict[str, Any] = self._consult_guard(step)
         if control.health_every and (step in (1, self.contract.schedule.steps) or step % control.health_every == 0):
-            with suppress(torch.OutOfMemoryError):  # it needs more than a compiled step, and is not worth a run
+            # It needs more than a compiled step, and is not worth a run. But a rank cannot leave it by itself.
+            with suppress(*[torch.OutOfMemoryError] * (self.world.size == 1)):
                 line["sites"] = self._inspect(step, microbatches=1).rates()
         batches = self.feed.training(step)
         self.meters.start()

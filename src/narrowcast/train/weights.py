@@ -49,6 +49,9 @@ class Part(Mapping[str, Tensor]):
         pieces = [file.get_tensor(name) for _, file in self._pieces[name]]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._pieces
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)
 
