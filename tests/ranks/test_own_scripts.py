@@ -118,6 +118,12 @@ def whole_weights_alive(sharded):
     return alive
 
 
+def refusal(act):
+    with pytest.raises(nc.InputError) as raised:
+        act()
+    return str(raised.value)
+
+
 def in_a_users_script(rank):
     found = {"alive": [whole_weights_alive(True), whole_weights_alive(False)]}
 
@@ -154,13 +160,13 @@ def in_a_users_script(rank):
 
     model, refusals = mlp((64, 64)), []
     precision = nc.convert(fully_shard(model), "fp8", group="local")
-    refusals += [str(pytest.raises(nc.InputError, precision.narrow_all_gather).value)]
+    refusals += [refusal(precision.narrow_all_gather)]
     precision.group = None
     precision.narrow_all_gather()
     model.load_state_dict({name: 4 * x for name, x in model.state_dict().items()}, assign=True)
     precision.refresh()
     found["reloaded"] = oracle.error(model(x.float()), 4 * mlp((64, 64))(x.float()))
-    refusals += [str(pytest.raises(nc.InputError, act).value) for act in (precision.narrow_all_gather, precision.undo)]
+    refusals += map(refusal, (precision.narrow_all_gather, precision.undo))
     found["refusals"] = refusals
 
     model = mlp((8, 8, 8))
@@ -184,7 +190,7 @@ def test_no_unsharded_weight_outlives_its_layers_pass(two_ranks):
 def test_the_narrow_gather_follows_assigned_weights_and_refuses_what_it_cannot_do(two_ranks):
     assert two_ranks[0]["reloaded"] < 0.06
     words = ("group must hold", "before the first pass", "cannot be undone")
-    assert all(word in refusal for word, refusal in zip(words, two_ranks[0]["refusals"], strict=True))
+    assert all(word in text for word, text in zip(words, two_ranks[0]["refusals"], strict=True))
 
 
 def test_a_tied_model_learns_under_fsdp_with_sharded_fp8_moments(two_ranks):
