@@ -99,6 +99,21 @@ def test_the_fewest_gpus_fit_and_one_fewer_does_not():
     assert "pipeline" in str(nc.plan(params="2T", gpu="rtx4090"))
 
 
+def test_the_fit_is_for_the_microbatch_and_counts_a_pretrained_models_logits(tmp_path):
+    assert [nc.plan(params="70B", gpus=32, microbatch=n).fits for n in (2, 16)] == [True, False]
+    assert nc.plan(params="671B", active="37B").gpus == math.ceil(671 * 16 / 72)
+    config = hf.CONFIGS["llama"]().to_dict() | {
+        "vocab_size": 262_144,
+        "max_position_embeddings": 4096,
+        "n_shared_experts": 1,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    found = nc.plan(model=tmp_path)
+    assert found.trainer_memory["largest_microbatch"]["recompute"] < 80e9 / (4096 * 262_144 * 8)
+    assert "MISCOUNTED by leaving out n_shared_experts" in str(found)
+    assert nc.plan(model=tmp_path, params="1B").state_gib == pytest.approx(16e9 / 2**30)
+
+
 def test_a_mixture_computes_with_its_active_parameters_and_stores_all():
     sparse, dense = nc.plan(params="240B", active="30B", tokens="1T"), nc.plan(**THIRTY)
     assert (sparse.gpu_days_ideal, sparse.state_gib) == pytest.approx((dense.gpu_days_ideal, 8 * dense.state_gib))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any, Literal
 
 from narrowcast.contract.settings import Shape
@@ -34,6 +35,9 @@ class Pretrained(Shape):
     parameters: int
     matmuls: tuple[Weight, ...]
     config: dict[str, Any]
+
+    def __hash__(self) -> int:
+        return hash(self.matmuls)
 
     @property
     def terms(self) -> dict[str, Any]:
@@ -70,6 +74,7 @@ def parameter_count(model: Shape) -> int:
     return sum(weight.parameters for weight in matmul_weights(model)) + norms + embedding
 
 
+@cache
 def flops_per_token(model: Shape, sequence: int) -> float:
     """Forward and backward, as the model needs them: the chosen experts only, causal attention, no recomputation."""
     active = sum(

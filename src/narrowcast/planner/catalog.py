@@ -23,6 +23,7 @@ class Offer:
     """Of the MFU."""
 
 
+OWN = "from your file"
 _H100_MFU = 0.31
 _MFUS = {"a100": (0.41, "set by Llama 2 7B's published run"), "h100": (_H100_MFU, "set by Llama 3.1's published runs")}
 # Round placeholders, and nobody's quotes.
@@ -59,7 +60,8 @@ def offers(path: Path | None = None) -> dict[str, Offer]:
 def _changed(offer: Offer | None, name: str, table: dict[str, Any]) -> Offer:
     keys = (*_RATES, *_OF_THE_GPU, *_OF_THE_OFFER)
     given = {
-        one_of("key", key, keys): quantity(key, x, "0.4", 1e-3, 1 if key == "mfu" else 1e9) for key, x in table.items()
+        one_of("key", key, keys): quantity(key, x, "0.4" if key == "mfu" else "80", 1e-3, 1 if key == "mfu" else 1e9)
+        for key, x in table.items()
     }
     if offer is None:
         if missing := [key for key in (_RATES[0], "memory_gb", "memory_tb_s") if key not in given]:
@@ -71,4 +73,4 @@ def _changed(offer: Offer | None, name: str, table: dict[str, Any]) -> Offer:
     sheet: dict[str, Any] = {field: given[key] for key, field in _OF_THE_GPU.items() if key in given}
     terms: dict[str, Any] = {key: given[key] for key in _OF_THE_OFFER if key in given}
     gpu = replace(offer.gpu, teraflops=tuple(rates.values()), **sheet)
-    return replace(offer, gpu=gpu, **terms, origin="from your file" if "mfu" in given else offer.origin)
+    return replace(offer, gpu=gpu, **terms, origin=OWN if "mfu" in given else offer.origin)

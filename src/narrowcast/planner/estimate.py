@@ -7,7 +7,7 @@ from typing import Any
 from narrowcast.contract.layout import flops_per_token
 from narrowcast.contract.memory import BYTES
 from narrowcast.planner import memory, speed
-from narrowcast.planner.catalog import Offer
+from narrowcast.planner.catalog import OWN, Offer
 from narrowcast.planner.measured import Measured
 from narrowcast.planner.workload import Workload
 from narrowcast.recipes import RECIPES, Recipe, recipe_named
@@ -83,14 +83,16 @@ def estimate(question: Question, offer: Offer, recipe: Recipe, rated: bool = Tru
     gpu_days = question.tokens * pace.seconds / DAY
     fit = memory.Fit(workload, recipe, question.levers, gpu.memory_gb * 1e9)
     fewest = fit.fewest_gpus() if gpu.memory_gb else None
-    gpus = question.gpus or max(math.ceil(gpu_days / question.days) if question.days else 1, fewest or 1)
+    bytes_a_weight = memory.conventional_bytes(recipe, question.levers)
+    # Where narrowcast's own sharding is not enough, it is those that hold the conventional state.
+    least = fewest or math.ceil(bytes_a_weight * workload.parameters / (memory.USABLE * fit.memory or math.inf)) or 1
+    gpus = question.gpus or max(math.ceil(gpu_days / question.days) if question.days else 1, least)
     shards = 1 if fit.largest_microbatch(1, recompute=False) >= workload.microbatch or not gpu.memory_gb else gpus
 
     step = pace.seconds * workload.sequence * workload.microbatch * question.accumulation
     link = question.link or (gpu.link_gb_a_second * 1e9 if gpus <= GPUS_A_NODE else NETWORK)
     one_way = workload.parameters * recipe.weight.rows.element.bits / 8 / link
     transfers = {"P": one_way, "2P": 2 * one_way, "3P": 3 * one_way}
-    bytes_a_weight = memory.conventional_bytes(recipe, question.levers)
     peak = _peak(offer, recipe) if rated else None
     times = asdict(speed.times(gpu, recipe, workload.shape, workload.sequence, workload.microbatch)) if rated else None
     narrow = recipe if recipe.narrow else RECIPES["fp8"]
@@ -102,7 +104,7 @@ def estimate(question: Question, offer: Offer, recipe: Recipe, rated: bool = Tru
         gpu_days_high=gpu_days * pace.spread,
         gpu_days_ideal=peak and question.tokens * 6 * workload.active / (peak * (question.mfu or offer.mfu)) / DAY,
         speedup=pace.speedup,
-        speedup_ideal=peak and peak / gpu.peak(16),
+        speedup_ideal=peak and round(peak / gpu.peak(16), 9),
         mfu=pace.mfu if rated else None,
         mfu_origin=pace.origin,
         time_shares=times and {part: seconds / sum(times.values()) for part, seconds in times.items()},
@@ -158,7 +160,11 @@ def _pace(question: Question, offer: Offer, recipe: Recipe, rated: bool) -> Pace
             at_peak(workload)
             / speed.times(gpu, speed.BF16, workload.shape, workload.sequence, workload.microbatch).total
         )
-        mfu, origin = (offer.mfu, offer.origin) if offer.mfu <= most else (most, "the most that the roofline allows")
+        mfu, origin = (
+            (offer.mfu, offer.origin)
+            if offer.mfu <= most or offer.origin == OWN
+            else (most, "the most that the roofline allows")
+        )
         doubt *= MFU_SPREAD
     return Pace(at_peak(workload) / mfu / speedup, speedup, mfu, origin, doubt)
 

@@ -68,4 +68,4 @@ def _of_a_record(record: "Evidence") -> Measured:
 
 
 def _defaults(settings: dict[str, object]) -> dict[str, object]:
-    return {key: settings[key] for key in ("sequence", "microbatch", "attention")}
+    return {key: settings[key] for key in ("sequence", "microbatch")} | {"whole_logits": bool(settings.get("model"))}

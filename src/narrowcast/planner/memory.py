@@ -10,6 +10,8 @@ from narrowcast.recipes import STASH_CAST, Recipe
 
 USABLE = 0.9
 """The share of a GPU's memory that is left for these, assumed."""
+_LOGIT_BYTES = 10
+"""In BF16, then as log-probabilities and their gradient in FP32."""
 _MOMENT_SCALES = 4 / 256
 
 
@@ -70,15 +72,18 @@ class Fit:
         return parameters * (state_bytes(self.levers) / shards + 3 * BYTES[self.levers.weights] / layers)
 
     def sequence(self, recompute: bool) -> float:
-        return activation_bytes(self.workload.shape, self.recipe, self.levers, recompute) * self.workload.sequence
+        model = self.workload
+        logits = _LOGIT_BYTES * model.shape.vocab * model.whole_logits
+        return (activation_bytes(model.shape, self.recipe, self.levers, recompute) + logits) * model.sequence
 
     def largest_microbatch(self, shards: int, recompute: bool) -> int:
         return max(int((USABLE * self.memory - self.state(shards)) // self.sequence(recompute)), 0)
 
     def fewest_gpus(self) -> int | None:
-        """At a microbatch of one, with recomputation. None if no sharding is enough."""
-        if self.largest_microbatch(1, recompute=True):
+        """At its microbatch, with recomputation. None if no sharding is enough."""
+        if self.largest_microbatch(1, recompute=True) >= self.workload.microbatch:
             return 1
         whole = self.workload.parameters * state_bytes(self.levers)
-        room = USABLE * self.memory - self.sequence(recompute=True) - (self.state(2) - whole / 2)
+        room = USABLE * self.memory - self.sequence(recompute=True) * self.workload.microbatch
+        room -= self.state(2) - whole / 2  # what no sharding shrinks
         return max(math.ceil(whole / room), 2) if room > 0 else None

@@ -141,7 +141,7 @@ def _workload(
     given = [
         name for name, value in {"--params": params, "--body": body, "--model": model}.items() if value is not None
     ]
-    if len(given) > 1 or (not given and evidence is None):
+    if (len(given) > 1 and body is not None) or (not given and evidence is None):
         raise InputError(
             "Say what to train with one of --params 30B, --body NAME, --model NAME_OR_CONFIG or --from RUN."
         )
@@ -149,7 +149,12 @@ def _workload(
         raise InputError("--active goes with --params, and --size with --body.")
     if params is not None:
         used = None if active is None else round(quantity("--active", active, "3B", 1e5, 1e14))
-        return workload.of_counts(round(quantity("--params", params, "30B", 1e5, 1e14)), used)
+        counted = workload.of_counts(round(quantity("--params", params, "30B", 1e5, 1e14)), used)
+        if model is None:
+            return counted
+        shaped, origin = workload.of_a_config(str(model)), f"the config of {model}, with the parameters as given"
+        used = used or counted.parameters * shaped.active // shaped.parameters
+        return replace(shaped, parameters=counted.parameters, active=used, origin=origin)
     if body is not None:
         return workload.of_a_body(body, one_of("size", size or "base", SIZES))
     return workload.of_a_config(str(model)) if model is not None or evidence is None else evidence.workload
@@ -195,4 +200,4 @@ def _pairs(
 
 def _listed(names: Names, everything: Sequence[str]) -> list[str]:
     words = [word.strip() for name in ([names] if isinstance(names, str) else names) for word in str(name).split(",")]
-    return list(everything) if words == ["all"] else list(dict.fromkeys(words)) or [""]
+    return list(everything) if [word.lower() for word in words] == ["all"] else list(dict.fromkeys(words)) or [""]

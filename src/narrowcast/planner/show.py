@@ -29,6 +29,10 @@ def _n(value: float | None) -> str:
     return "-" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _seconds(value: float) -> str:
+    return f"{value:,.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
 def _time(row: Estimate) -> list[str]:
     lines = [
         f"{_n(row.gpu_days)} GPU-days ({_n(row.gpu_days_low)} to {_n(row.gpu_days_high)}), {row.speedup:.2f}× as fast "
@@ -39,10 +43,16 @@ def _time(row: Estimate) -> list[str]:
         lines += [
             f"Ideal, by 6 × parameters × tokens at the format's peak: {_n(row.gpu_days_ideal)} GPU-days, "
             f"{row.speedup_ideal:.2f}×.",
-            f"They differ because the ideal has only matmuls, all at that peak. Those of the linears take "
-            f"{shares['matmuls']:.0%} of a step, their casts {shares['casts']:.0%}, attention "
-            f"{shares['attention']:.0%} and the rest {shares['other']:.0%}.",
         ]
+        attention = f"attention {shares['attention']:.0%} and the rest {shares['other']:.0%}"
+        lines += [
+            f"Only the linears' matmuls get that fast. They take {shares['matmuls']:.0%} of a step, their casts "
+            f"{shares['casts']:.0%}, {attention}."
+            if row.speedup_ideal > 1
+            else "The expected figure also counts attention, and leaves out the embedding."
+        ]
+    if row.trainer_traffic["share"] > 1:
+        lines += ["Warning: that takes the traffic below to hide behind the step, and there is too much of it."]
     if row.break_even_width:
         name = row.linear if row.speedup_ideal and row.speedup_ideal > 1 else "fp8"
         lines += [f"A square layer under {row.break_even_width:,} wide is slower in {name} than in BF16."]
@@ -68,20 +78,22 @@ def _memory(row: Estimate, question: Question) -> list[str]:
         ]
     elif row.fits is not None:
         need = f"{fewest:,} GPUs at least" if fewest else "tensor or pipeline parallelism, which narrowcast lacks"
-        lines += [f"It does NOT fit. It needs {need}."]
+        lines += [f"It does NOT fit at that microbatch. It needs {need}."]
+        lines += [f"A microbatch of {largest['recompute']:,} would, with recomputation."] * bool(largest["recompute"])
     return lines
 
 
 def _traffic(row: Estimate) -> list[str]:
     own, storage = row.trainer_traffic, row.storage
     passes = ", ".join(
-        f"{name} {seconds:#.3g} s ({row.transfer_share[name]:.0%})" for name, seconds in row.transfer_seconds.items()
+        f"{name} {_seconds(seconds)} s ({row.transfer_share[name]:.0%})"
+        for name, seconds in row.transfer_seconds.items()
     )
     return [
         f"The parameters in their format at {_n(row.link_gb_s)} GB/s, and as a share of a step: {passes}.",
-        f"narrowcast's own, with wide gradients: {_n(own['gb'])} GB a step from each GPU, {own['seconds']:#.3g} s "
+        f"narrowcast's own, with wide gradients: {_n(own['gb'])} GB a step from each GPU, {_seconds(own['seconds'])} s "
         f"({own['share']:.0%})."
-        + (" That cannot hide behind the step: raise --microbatch, or shard less." if own["share"] > 1 else ""),
+        + (" That cannot hide behind the step: raise --microbatch or --link." if own["share"] > 1 else ""),
         f"Tokens must be read at {_n(storage['read_mb_s'])} MB/s. A checkpoint has {_n(storage['checkpoint_gib'])} "
         f"GiB, and takes {_n(storage['checkpoint_seconds'])} s.",
     ]
@@ -125,12 +137,16 @@ def assumptions(question: Question, rows: Sequence[Estimate], chosen: Sequence[O
         f"A step is {question.accumulation} × {model.microbatch} × {model.sequence:,} tokens on each GPU, with BF16 "
         f"attention. Moments are {levers.moments}, weights {levers.weights} and activations {levers.activations}.",
     ]
+    lines += [
+        "Each GPU casts every weight for each microbatch, so a small microbatch gains less, above all in a mixture."
+    ]
     for offer in chosen:
         gpu, row = offer.gpu, next(row for row in rows if row.gpu == offer.gpu.name)
         if not rated:
             return [*lines, f"The pace on {gpu.name} is {row.mfu_origin}. Its memory is counted as a GPU's would be."]
         prices = f" ${offer.rent:g} an hour to rent." if offer.rent else ""
         prices += f" ${offer.purchase:,.0f} to buy." if offer.purchase else ""
+        prices += "" if gpu.watts else " Its power is not known, and is left out."
         lines += [
             f"{gpu.name}: {'/'.join(f'{rate:g}' for rate in gpu.teraflops)} TFLOP/s, of which matmuls reach "
             f"{gpu.reached[0]:.0%} wide and {gpu.reached[1]:.0%} narrow; {gpu.memory_gb:g} GB at "

@@ -1,7 +1,9 @@
 """Where a microbatch's time goes, by a roofline for each layer. Only the linears depend on the recipe."""
 
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import astuple, dataclass
+from functools import cache
 
 from narrowcast import roofline
 from narrowcast.contract.layout import matmul_weights
@@ -55,20 +57,35 @@ def speedup(gpu: Gpu, recipe: Recipe, shape: Shape, sequence: int, microbatch: i
 
 def break_even_width(gpu: Gpu, recipe: Recipe, tokens: int) -> int | None:
     """The narrowest square layer that gains from the recipe, to a multiple of 64."""
-    squares = (roofline.Work(tokens, width, width) for width in range(64, 2**15, 64))
-    return next((w.inputs for w in squares if roofline.seconds(gpu, recipe, w) < roofline.seconds(gpu, BF16, w)), None)
+
+    def gains(width: int) -> bool:
+        work = roofline.Work(tokens, width, width)
+        return roofline.seconds(gpu, recipe, work) < roofline.seconds(gpu, BF16, work)
+
+    widths = range(64, 2**15, 64)
+    return next(iter(widths[bisect_left(widths, True, key=gains) :]), None)
 
 
+@cache
 def _linears(gpu: Gpu, recipe: Recipe, shape: Shape, tokens: int) -> tuple[float, float]:
     """The blocks' matmuls and their casts, for each token."""
+    wide = sum(recipe.keeps_wide(block, shape.layers) for block in range(shape.layers)) / shape.layers
+    parts = [
+        (count * share / tokens, roofline.parts(gpu, each, work))
+        for work, count in _calls(shape, tokens).items()
+        for each, share in ((BF16, wide), (recipe, 1 - wide))
+    ]
+    return sum(n * matmuls for n, (matmuls, _) in parts), sum(n * casts for n, (_, casts) in parts)
+
+
+@cache
+def _calls(shape: Shape, tokens: int) -> Counter[roofline.Work]:
     outputs: Counter[tuple[int | None, str, tuple[int, ...], int]] = Counter()
     for weight in (weight for weight in matmul_weights(shape) if weight.role == "linear"):
         last = weight.name.rpartition(".")[2]
         group = next((min(names) for names in _READING_TOGETHER if last in names), weight.name.split(".", 3)[-1])
         outputs[weight.block, group, weight.shape[:-2], weight.shape[-1]] += weight.shape[-2]
-    calls: Counter[tuple[bool, roofline.Work]] = Counter()
-    for (block, _, stack, inputs), width in outputs.items():
-        work = roofline.Work(tokens * (shape.top_k if stack else 1), inputs, width, stack[0] if stack else None)
-        calls[block is not None and recipe.keeps_wide(block, shape.layers), work] += 1
-    parts = [(n, roofline.parts(gpu, BF16 if wide else recipe, work)) for (wide, work), n in calls.items()]
-    return sum(n * matmuls for n, (matmuls, _) in parts) / tokens, sum(n * casts for n, (_, casts) in parts) / tokens
+    return Counter(
+        roofline.Work(tokens * (shape.top_k if stack else 1), inputs, width, stack[0] if stack else None)
+        for (_, _, stack, inputs), width in outputs.items()
+    )

@@ -1,7 +1,9 @@
 """The model to be trained, as a shape and two counts: from a body, a config.json, or the counts alone."""
 
 import math
+import re
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,6 +18,8 @@ from narrowcast.hardware import Device
 from narrowcast.models.hub import find_config
 
 _UNGATED = ("gpt2", "gpt_neox", "gptj", "gpt_bigcode", "opt", "bloom", "falcon", "phi", "starcoder2")
+_UNEVEN, _EVEN = r"shared_|lora_rank|first_k_dense|layer_(step|period)|sparse_step|mlp_only", {"decoder_sparse_step": 1}
+"""Keys that say that a model's blocks are not all alike, or not like a body's; and values that say that they are."""
 
 
 @dataclass(frozen=True)
@@ -28,37 +32,43 @@ class Workload:
     sequence: int = 4096
     microbatch: int = 2
     linear: str = "bf16"
-    attention: str = "flash"
+    whole_logits: bool = False
+    """A pretrained model makes a microbatch's all at once, and a body does not."""
 
     @classmethod
     def of(cls, shape: Shape, origin: str, **defaults: Any) -> "Workload":
-        stacks = sum(weight.parameters for weight in matmul_weights(shape) if len(weight.shape) == 3)
-        idle = stacks - stacks * shape.top_k // shape.experts if shape.experts else 0
-        return cls(shape, parameter_count(shape), parameter_count(shape) - idle, origin, **defaults)
+        return cls(shape, *_counts(shape), origin, **defaults)
+
+
+@cache
+def _counts(shape: Shape) -> tuple[int, int]:
+    stacks = sum(weight.parameters for weight in matmul_weights(shape) if len(weight.shape) == 3)
+    idle = stacks - stacks * shape.top_k // shape.experts if shape.experts else 0
+    return parameter_count(shape), parameter_count(shape) - idle
 
 
 def of_a_body(body: str, size: str) -> Workload:
     merged = merge(Request({"body": body, "size": size}), Device("cpu", "", bf16=False))
-    defaults = {key: merged.values[key] for key in ("sequence", "microbatch", "linear", "attention")}
+    defaults = {key: merged.values[key] for key in ("sequence", "microbatch", "linear")}
     return Workload.of(merged.shape(VOCABS[size]), f"the {body} body, {size}", **defaults)
 
 
 def of_a_config(name: str) -> Workload:
-    """Any model is taken as a decoder like the bodies. Shared experts and latent attention are not told apart."""
+    """Any model is taken as a decoder like the bodies."""
     whole = find_config(name)
     config = whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
 
     def field(*keys: str, default: Any = KeyError) -> Any:
         found = next((config[key] for key in keys if config.get(key) is not None), default)
         if found is KeyError:
-            raise InputError(f"The config of {name!r} has no {keys[0]}, so it is no decoder's. Use --params.")
+            raise InputError(f"The config of {name!r} does not give {keys[0]}. Add it, or use --params.")
         if type(found) not in (int, bool):
             raise InputError(f"In the config of {name!r}, {keys[0]} should be a whole number, not {found!r}.")
         return found
 
     width, heads = field("hidden_size", "n_embd"), field("num_attention_heads", "n_head")
     layers, vocab = field("num_hidden_layers", "n_layer"), field("vocab_size")
-    experts = field("num_local_experts", "num_experts", "n_routed_experts", default=0)
+    experts = field("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", default=0)
     ungated = config.get("model_type") in _UNGATED
     try:
         mlp = field(
@@ -68,7 +78,7 @@ def of_a_config(name: str) -> Workload:
             layers=layers,
             width=width,
             heads=heads,
-            kv_heads=field("num_key_value_heads", default=1 if config.get("multi_query") else heads),
+            kv_heads=field("num_key_value_heads", "num_kv_heads", default=1 if config.get("multi_query") else heads),
             head_dim=field("head_dim", default=width // heads),
             mlp=round(mlp * 2 / 3) if ungated else mlp,  # two matrices, counted as three smaller ones
             tied=field(
@@ -76,13 +86,18 @@ def of_a_config(name: str) -> Workload:
             ),
             vocab=vocab,
         )
-        shape = _with_experts(shape, int(experts), int(field("num_experts_per_tok", default=2)))
+        shape = _with_experts(shape, int(experts), int(field("num_experts_per_tok", "moe_k", default=2)))
         positions = int(field("max_position_embeddings", "n_positions", default=Workload.sequence))
     except InputError:
         raise
     except (ValidationError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise InputError(f"The config of {name!r} has sizes that make no model: {first_line(error)}.") from None
-    return Workload.of(shape, f"the config of {name}", sequence=max(min(positions, Workload.sequence), 1))
+    origin = f"the config of {name}"
+    if ignored := [
+        key for key, value in config.items() if value and re.search(_UNEVEN, key) and value != _EVEN.get(key)
+    ]:
+        origin += f", MISCOUNTED by leaving out {', '.join(ignored)} (give its true --params and --active too)"
+    return Workload.of(shape, origin, sequence=max(min(positions, Workload.sequence), 1), whole_logits=True)
 
 
 def of_counts(parameters: int, active: int | None) -> Workload:
