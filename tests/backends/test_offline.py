@@ -13,8 +13,8 @@ pytestmark = pytest.mark.kernels
 COMPILING = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
 
 
-def doctor(*arguments):
-    done = subprocess.run([sys.executable, "-m", "narrowcast", "doctor", "--json", *arguments], capture_output=True)
+def doctor(*arguments, start=("-m", "narrowcast")):
+    done = subprocess.run([sys.executable, *start, "doctor", "--json", *arguments], capture_output=True, env=COMPILING)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
     return json.loads(done.stdout)
 
@@ -48,12 +48,21 @@ def test_every_kernel_compiles_for_hopper_within_its_limits(tmp_path):
     }
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_100"])
-def test_the_fp8_kernels_compile_for_other_generations(target):
-    found = doctor("--target", target)
+@pytest.mark.parametrize(
+    ("target", "rehearsals", "block_scaled"),
+    [
+        ("sm_89", ["moe", "moe_fp8_rowwise", "moe_fp8_blockwise"], set()),
+        ("sm_100", ["moe", "moe_mxfp8", "moe_mxfp4", "moe_nvfp4"], {"mxfp8", "mxfp4", "nvfp4"}),
+    ],
+)
+def test_the_narrow_kernels_compile_for_other_generations(target, rehearsals, block_scaled):
+    """Those that differ most between generations. `doctor --target` does them all, in over a minute each."""
+    chosen = (
+        f"from narrowcast.measure.rehearsal import REHEARSALS as R; R[:] = [r for r in R if r.name in {rehearsals}]"
+    )
+    found = doctor("--target", target, start=["-c", f"{chosen}; from narrowcast.cli import main; main()"])
     assert any(kernel["fp8_matmul"] for kernel in found["kernels"])
-    scaled = {k["name"].rpartition("_")[2] for k in found["kernels"] if k["block_scaled_matmul"]}
-    assert scaled == ({"mxfp8", "mxfp4", "nvfp4"} if target == "sm_100" else set())
+    assert {k["name"].rpartition("_")[2] for k in found["kernels"] if k["block_scaled_matmul"]} == block_scaled
     assert {path["name"]: path["backend"] for path in found["paths"]}["packed_fp4"] == "emulated"
 
 

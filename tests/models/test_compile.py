@@ -23,13 +23,13 @@ def losses(device, steps=3, **settings):
     found = [state.step([small.batch(0)]).loss]
     with torch._dynamo.config.patch(error_on_recompile=True):
         found += [state.step([small.batch(step), small.batch(9)]).loss for step in range(1, steps)]
-        return [*found, state.evaluate([small.batch(5, windows=1)])]
+        return [*found, state.evaluate([(small.batch(5, windows=1), True)])]
 
 
 @pytest.mark.parametrize(("body", "recompute"), [("swift", False), ("ai", True), ("moe", False)])
 def test_all_blocks_share_one_graph(either, body, recompute, monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    settings = {"body": body, "recompute": recompute, "steps": 2}
+    settings = {"body": body, "recompute": recompute, "steps": 2, "experts": 3 * (body == "moe")}
     assert losses(either, compile=True, **settings) == pytest.approx(losses(either, **settings), rel=1e-3)
     assert counters["stats"]["unique_graphs"] == 2  # the block, and the loss
     assert not counters["graph_break"]

@@ -109,7 +109,9 @@ def test_every_choice_gets_a_row_of_its_own_with_its_expert(alignment, choices):
 )
 def test_an_expert_with_no_tokens_gets_a_zero_gradient(anywhere, linear):
     mixture = (
-        Decoder(small.contract(anywhere, body="moe", layers=1, experts=6, head_dim=8, rules={"*experts*": linear}))
+        Decoder(
+            small.contract(anywhere, body="moe", layers=1, experts=6, mlp=32, head_dim=8, rules={"*experts*": linear})
+        )
         .blocks[0]
         .mlp
     )

@@ -261,7 +261,7 @@ def reduced(bucket, sizes):
 
 
 class Largest(TorchDispatchMode):
-    """The most bytes of real tensors alive at once."""
+    """The most bytes of real tensors alive at once, but for the tallies and the scale histories."""
 
     def __init__(self):
         super().__init__()
@@ -274,7 +274,7 @@ class Largest(TorchDispatchMode):
         made = (
             x
             for x in tree_leaves(out)
-            if type(x) is torch.Tensor and not x.is_meta and x.shape[-1:] not in [(1024,), (4096,)]
+            if type(x) is torch.Tensor and not x.is_meta and x.is_floating_point() and x.shape[-1:] != (1024,)
         )
         self.alive = [ref for ref in self.alive if ref()] + [weakref.ref(x.untyped_storage()) for x in made]
         self.peak = max(

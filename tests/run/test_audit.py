@@ -100,7 +100,7 @@ def another_tokenizer(monkeypatch, folder):
 
 
 def other_weights(monkeypatch, _):
-    def build(contract, weights):
+    def build(contract, *_):
         reseeded = contract.model_copy(update={"schedule": contract.schedule.model_copy(update={"seed": 9})})
         return TrainState(contract, TrainState(reseeded).tensors("model"))
 
@@ -144,7 +144,7 @@ def test_planted_drift_stops_the_run_after_one_step_and_is_named(name, corpus, t
 
 def test_a_parents_weights_that_were_never_loaded(corpus, tmp_path, monkeypatch):
     small.train(corpus, tmp_path / "parent")
-    monkeypatch.setattr(trainer, "TrainState", lambda contract, weights: TrainState(contract))
+    monkeypatch.setattr(trainer, "TrainState", lambda contract, *_: TrainState(contract))
     done = small.train(corpus, tmp_path / "child", "--parent", tmp_path / "parent")
     assert done.status == 1
     assert "observed none" in done.err
@@ -161,7 +161,7 @@ def test_edge_launched_under_ais_profile(fault, corpus, tmp_path, monkeypatch):
         monkeypatch.setattr(launch, "resolve", as_ai)
     else:
         wrong = small.contract(body="edge", profile="hopper_fp8_packed_fp4").sites
-        monkeypatch.setattr(trainer, "TrainState", lambda c, w: TrainState(c.model_copy(update={"sites": wrong}), w))
+        monkeypatch.setattr(trainer, "TrainState", lambda c, w, _: TrainState(c.model_copy(update={"sites": wrong}), w))
     done = small.train(corpus, tmp_path, body="edge")
     accepted = "fp8_delayed" if fault == "in the resolver" else "bf16"
     assert done.status == audit(tmp_path).status == 1

@@ -110,7 +110,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_leaves_nothing_behind(body, ba
 def test_validation_leaves_no_trace():
     plain, validated = (TrainState(small.contract(body="moe")) for _ in range(2))
     for step in range(3):
-        validated.evaluate([small.batch(99, windows=7)])
+        validated.evaluate([(small.batch(99, windows=7), True)])
         for state in (plain, validated):
             state.step([small.batch(step)])
     assert same(snapshot(plain), snapshot(validated))
