@@ -108,13 +108,8 @@ def test_every_choice_gets_a_row_of_its_own_with_its_expert(alignment, choices):
     "linear", ["fp16", "fp8_delayed", "fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
 )
 def test_an_expert_with_no_tokens_gets_a_zero_gradient(anywhere, linear):
-    mixture = (
-        Decoder(
-            small.contract(anywhere, body="moe", layers=1, experts=6, mlp=32, head_dim=8, rules={"*experts*": linear})
-        )
-        .blocks[0]
-        .mlp
-    )
+    settings = {"body": "moe", "layers": 1, "experts": 6, "mlp": 32, "head_dim": 8, "rules": {"*experts*": linear}}
+    mixture = Decoder(small.contract(anywhere, **settings)).blocks[0].mlp
     with torch.no_grad():
         mixture.router.groups[0].weight[5] = -10
     out, balance = mixture(torch.rand(1, 60, 48))

@@ -15,12 +15,21 @@ def bench(
     only: Annotated[list[str] | None, Option(help=f"Just {', '.join(SECTIONS)}; repeatable.")] = None,
     device: DeviceName = "auto",
     minutes: Annotated[float, Option(min=0, help="Start no row that would end after this long.")] = 8.0,
+    estimate: Annotated[
+        bool, Option("--estimate", help="Count one block's work for an H100, and time nothing.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Time wide against narrow, interleaved in one run, beside torchao where it is installed."""
     bodies = list(BODIES) if one_of("body", body, [*BODIES, "all"]) == "all" else [body]
     sections = [one_of("section", name, SECTIONS) for name in only or SECTIONS]
     size = size and one_of("size", size, SIZES)
+    if estimate:
+        from narrowcast.measure.bench.estimate import estimate as count
+
+        counted = count(sorted(bodies, key=lambda name: name != "ai"), size or "base")
+        answer(as_json, counted.as_json(), counted.as_text())
+        return
     from narrowcast.measure.bench.suite import run_suite
 
     results = run_suite(device, sections, bodies, size, seconds=60 * minutes)
