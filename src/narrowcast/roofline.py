@@ -12,6 +12,8 @@ from narrowcast.recipes import MATMULS, OPERANDS, RECIPES, Recipe
 LAUNCH_SECONDS, BANDWIDTH_REACHED = 3e-6, 0.85
 ROW_SCALED_REACHED = 0.82
 """As a share of a per-tensor matmul's pace. It is set by torchao's rowwise run on H100."""
+ATTENTION_REACHED = 0.5
+"""As a share of the BF16 peak."""
 MANY_TOKENS = 16_384
 _WIDE_BYTES = 2
 
@@ -30,6 +32,11 @@ class Work:
 def why_not(gpu: Gpu, recipe: Recipe) -> str | None:
     """Why narrowcast would emulate the recipe there."""
     return Device("meta", gpu.model, bf16=True, capability=gpu.capability, triton=True).why_not_recipe(recipe)
+
+
+def attention_seconds(gpu: Gpu, width: int, sequence: int) -> float:
+    """For one token in one causal layer, both ways. Backward recomputes the scores, a seventh matmul beside six."""
+    return 7 * width * sequence / (gpu.peak(16) * ATTENTION_REACHED)
 
 
 def bandwidth(gpu: Gpu) -> float:

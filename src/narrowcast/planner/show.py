@@ -157,7 +157,7 @@ def assumptions(question: Question, rows: Sequence[Estimate], chosen: Sequence[O
         *lines,
         f"The roofline has {roofline.BANDWIDTH_REACHED:.0%} of the bandwidth, {1e6 * roofline.LAUNCH_SECONDS:g} µs a "
         f"launch, row-scaled matmuls at {roofline.ROW_SCALED_REACHED:.0%} of the others' pace, attention at "
-        f"{speed.ATTENTION_REACHED:.0%} of the peak, and {speed.OVERHEAD:.0%} more for all else. Communication and "
+        f"{roofline.ATTENTION_REACHED:.0%} of the peak, and {speed.OVERHEAD:.0%} more for all else. Communication and "
         "recomputation count only as far as the MFU has them.",
         f"The range allows a factor of {estimate.MFU_SPREAD} on an MFU that was neither given nor measured for this "
         f"model, and {estimate.SPEEDUP_SPREAD} on a predicted speedup. Every recipe is taken to need the same tokens.",

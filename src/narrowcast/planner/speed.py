@@ -11,8 +11,6 @@ from narrowcast.contract.settings import Shape
 from narrowcast.gpus import Gpu
 from narrowcast.recipes import RECIPES, Recipe
 
-ATTENTION_REACHED = 0.5
-"""Assumed, as a share of the BF16 peak. Backward also recomputes the scores, a seventh matmul beside six."""
 OVERHEAD = 0.41
 """All that the roofline leaves out, as a share of its BF16 time. It is fitted to three of torchao's runs."""
 _BYTES_A_VALUE = {"width": 40, "attention": 12, "mlp": 16, "vocab": 10}
@@ -37,7 +35,7 @@ class Times:
 
 def times(gpu: Gpu, recipe: Recipe, shape: Shape, sequence: int, microbatch: int) -> Times:
     tokens, (matmuls, casts) = sequence * microbatch, _linears(gpu, recipe, shape, sequence * microbatch)
-    attention = 7 * shape.layers * shape.heads * shape.head_dim * sequence / (gpu.peak(16) * ATTENTION_REACHED)
+    attention = shape.layers * roofline.attention_seconds(gpu, shape.heads * shape.head_dim, sequence)
     values = {
         "width": shape.layers * shape.width,
         "attention": shape.layers * (shape.heads + shape.kv_heads) * shape.head_dim,

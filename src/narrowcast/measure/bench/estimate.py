@@ -17,7 +17,6 @@ from narrowcast.hardware import TARGETS
 from narrowcast.measure.bench import peer
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.models.decoder import Decoder
-from narrowcast.planner.speed import ATTENTION_REACHED
 from narrowcast.tables import table
 
 GPU, DEVICE = GPUS["h100"], TARGETS["sm_90"].device
@@ -107,7 +106,7 @@ def _count_block(contract: Contract, by_the_peer: bool) -> Count:
 
     traffic, weights = count(both_passes), {tensor.untyped_storage() for tensor in held}
     tokens = schedule.microbatch * schedule.sequence
-    seconds = 7 * shape.heads * shape.head_dim * schedule.sequence * tokens / (GPU.peak(16) * ATTENTION_REACHED)
+    seconds = tokens * roofline.attention_seconds(GPU, shape.heads * shape.head_dim, schedule.sequence)
     for kernel in traffic.kernels:
         arithmetic = kernel.flops / (GPU.peak(kernel.bits) * GPU.reached[kernel.bits <= 8])
         seconds += max(arithmetic, kernel.bytes / roofline.bandwidth(GPU)) + roofline.LAUNCH_SECONDS
