@@ -1,5 +1,6 @@
 """What the trainer asks of a model, whether it is a body or a pretrained one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -13,7 +14,7 @@ from narrowcast.sites import Choice
 _GUARD_REASON = "the guard moved it"
 
 
-class Model(nn.Module):
+class Model(nn.Module, ABC):
     precision: Precision
 
     def __init__(self, contract: Contract) -> None:
@@ -23,29 +24,29 @@ class Model(nn.Module):
         """The sites that the guard has moved, each with its first step under the guard's recipe."""
         self._entered = (1, 0)
 
+    @abstractmethod
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
         """tokens [batch, sequence + 1] → the mean cross-entropy, and the loss to descend: with any balance, scaled."""
-        raise NotImplementedError
 
+    @abstractmethod
     def next_logits(self, tokens: Tensor) -> Tensor:
         """tokens [batch, sequence] → the logits of the token that follows, [batch, vocab]."""
-        raise NotImplementedError
 
+    @abstractmethod
     def slots(self) -> dict[str, Slot]:
         """Every weight, by the name that a checkpoint gives it. A tied one is listed once."""
-        raise NotImplementedError
 
+    @abstractmethod
     def wide_matrices(self) -> list[Tensor]:
         """Those that stay in FP32 when the other weights are BF16."""
-        raise NotImplementedError
 
     def weights(self) -> dict[str, Tensor]:
         """All that a checkpoint keeps of it, as views of the live tensors."""
         return {name: slot.weight for name, slot in self.slots().items()}
 
+    @abstractmethod
     def units(self) -> list[nn.Module]:
         """The transformer blocks, which are compiled and sharded one by one."""
-        raise NotImplementedError
 
     def parts_of(self, whole: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """Each of `weights`, beside this rank's part of its namesake."""
