@@ -7,13 +7,18 @@ from torch import nn
 
 import narrowcast as nc
 from narrowcast.backends import selfcheck
-from narrowcast.backends.cuda import attention, backend, scaled
+from narrowcast.backends.cuda import attention, backend, norm, scaled
 from narrowcast.models.decoder import Decoder
 
 
 @pytest.fixture(autouse=True)
 def _first_use():
-    for check in (selfcheck.check_linear, selfcheck.check_experts, selfcheck.check_attention):
+    for check in (
+        selfcheck.check_linear,
+        selfcheck.check_experts,
+        selfcheck.check_attention,
+        selfcheck.check_activations,
+    ):
         check.cache_clear()
 
 
@@ -37,6 +42,27 @@ def test_attention_with_no_key_gradient(native, monkeypatch):
     real = attention._backward
     monkeypatch.setattr(attention, "_backward", lambda *a: tuple(g * (n != 1) for n, g in enumerate(real(*a))))
     with pytest.raises(nc.CheckError, match="K gradient"):
+        Decoder(small.contract(native, body="edge"))
+
+
+def test_a_norm_whose_gain_gets_no_gradient(native, monkeypatch):
+    real = norm._backward
+    monkeypatch.setattr(norm, "_backward", lambda *a: 0 * real(*a))
+    with pytest.raises(nc.CheckError, match=r"norms and SwiGLU .* norm's gain gradient"):
+        Decoder(small.contract(native, body="swift"))
+
+
+def test_a_fused_cast_that_forgets_the_gain(native, monkeypatch):
+    real = backend.reading
+    monkeypatch.setattr(backend, "reading", lambda x: real(x)._replace(gain=torch.ones(160, device=native.name)))
+    with pytest.raises(nc.CheckError, match=r"fp8's fused casts .* RMSNorm"):
+        nc.convert(nn.Linear(16, 16, device=native.name), "fp8")
+
+
+def test_packing_that_forgets_to_rotate(native, monkeypatch):
+    real = attention.pack
+    monkeypatch.setattr(attention, "pack", lambda x, *_: real(x))
+    with pytest.raises(nc.CheckError, match="packed_fp4 attention"):
         Decoder(small.contract(native, body="edge"))
 
 

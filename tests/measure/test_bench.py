@@ -64,14 +64,15 @@ def test_the_estimate_counts_a_block_beside_torchaos():
         found["estimates"][n] for n in ("bf16", "fp8_delayed", "fp8_delayed+activations", "torchao")
     )
     assert "ESTIMATE" in found["note"]
-    assert (narrow["host_syncs"], narrow["launches"] - wide["launches"]) == (
-        0,
-        4 * 2 * 2 - 4,
-    )  # casts in place of copies
+    assert narrow["host_syncs"] == 0
+    # In BF16, the casts are of FP32 weights and of their gradients: 6 bytes a weight for each.
+    assert wide["cast_bytes"] == pytest.approx(12 * 3072 * (5120 + 3072 + 3 * 8192), rel=1e-3)
+    assert narrow["bytes"] <= wide["bytes"]
+    assert narrow["cast_bytes"] <= peer["cast_bytes"] / 2
     # Three inputs take a byte a value less. In BF16 the fourth is attention's own output, so in FP8 it is a byte more.
     assert wide["saved_bytes"] - narrow["saved_bytes"] == pytest.approx(8192 * (2 * 3072 + 8192 - 3072), abs=64)
-    assert lean["saved_bytes"] < narrow["saved_bytes"]
-    assert narrow["bytes"] < peer["bytes"]
+    assert narrow["saved_bytes"] <= 0.9 * wide["saved_bytes"]
+    assert lean["saved_bytes"] <= 0.65 * wide["saved_bytes"]
 
 
 def test_rows_past_the_time_limit_are_named():

@@ -7,7 +7,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import narrowcast as nc
-from narrowcast.nn.activations import Stash, swiglu
+from narrowcast.backends.select import activation_backend
+from narrowcast.nn.stash import Stash
+from narrowcast.nn.swiglu import swiglu
 from narrowcast.recipes import RECIPES, recipe_named
 
 # The relative error of a matmul of Gaussian operands. It follows from the mantissa: too little means a skipped cast.
@@ -187,8 +189,11 @@ class TestRandomBits:
 @pytest.mark.parametrize("recipe", ["fp8_rowwise", "mxfp4", "nvfp4"])
 def test_a_compiled_native_layer_gives_the_same_bits_pass_after_pass(blackwell, recipe):
     def gradients(prepare):
-        layer, stash = converted(recipe)[0].to(blackwell.name), Stash("auto", blackwell)
-        run, x = prepare(lambda x: layer(swiglu(x, x + 1, stash))), torch.randn(40, 64).to(blackwell.name)
+        layer, stash = converted(recipe)[0].to(blackwell.name), Stash(activation_backend("auto", blackwell, True), True)
+        run, x = (
+            prepare(lambda x: layer(swiglu(torch.cat([x, x + 1], -1), stash))),
+            torch.randn(40, 64).to(blackwell.name),
+        )
         return [torch.autograd.grad(run(x.requires_grad_()).square().sum(), (x, layer.weight)) for _ in range(2)]
 
     torch.compiler.reset()

@@ -64,8 +64,8 @@ def test_the_audit_shows_each_stages_recipe_and_the_narrow_state(corpus, tmp_pat
     ("target", "replacement", "named"),
     [
         ("narrowcast.models.base.Model.enter", lambda *_: None, "from stage 2: requested fp8_delayed"),
-        ("narrowcast.models.projections.Blueprint.stash", lambda _: None, "saved activations: requested fp8"),
-        ("narrowcast.models.mlp.swiglu", lambda gate, up, _: gate * up, "observed fp8 in 9 of 11 places"),
+        ("narrowcast.nn.stash.Stash.keep", lambda _, x, recording: (x, None), "saved activations: requested fp8"),
+        ("narrowcast.models.norm.split_heads", lambda qkv, *_: qkv.chunk(3, 2), "observed fp8 in 7 of 9 places"),
         ("narrowcast.optim.adamw.moment_dtype", lambda *_: torch.bfloat16, "optimizer moments: requested fp8"),
         ("narrowcast.models.projections.DTYPES", {"bf16": torch.float32}, "optimizer weights: requested bf16"),
     ],

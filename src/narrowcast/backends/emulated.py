@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from narrowcast.backends.formulas import Formula, Normed, Rotated, Source
 from narrowcast.backends.fused_attention import fused_attention
 from narrowcast.backends.interface import BothWays
 from narrowcast.casts import Cast
@@ -21,6 +22,7 @@ from narrowcast.opaque import function_output, opaque
 from narrowcast.quant.quantized import Quantized, encode, in_blocks_along
 from narrowcast.quant.rounding import DTYPES, round_to_grid
 from narrowcast.quant.scaling import Delayed, scale_for
+from narrowcast.recipes import Operand
 
 
 def empty_grouped(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
@@ -64,15 +66,15 @@ class _ThroughFp4(torch.autograd.Function):
     """Rounds each token and head to E2M1 under its own scale. The gradient passes straight through."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        wide = x.float()
+    def forward(ctx: Any, x: Tensor, formula: Formula | None) -> Tensor:
+        wide = (x if formula is None else formula.values()).float()
         amax = wide.abs().amax(-1, keepdim=True)
         scale = torch.where(amax.isfinite(), scale_for(amax, E2M1.max), torch.nan)
         return function_output(round_to_grid(wide * scale.reciprocal(), E2M1).mul_(scale).to(x.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,13 @@ class Emulated:
     name: ClassVar[str] = "emulated"
     row_alignment: ClassVar[int] = 1
 
+    def fuses(self, operand: Operand) -> bool:
+        return False
+
     def quantize(
-        self, x: Tensor, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool, key: Tensor | None = None
+        self, x: Source, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool, key: Tensor | None = None
     ) -> BothWays:
+        x = x if isinstance(x, Tensor) else self.evaluate(x)
         if cast.blocked and not (rows and _symmetric(cast)):
             by_rows = in_blocks_along(x, cast, -1, key) if rows else None
             return by_rows, in_blocks_along(x, cast, -2, key) if columns else None
@@ -123,8 +129,23 @@ class Emulated:
         with _no_autocast(left):
             return _expert_loop(left, right, joint_scale(a, b), ends, dtype)
 
-    def packed_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return fused_attention(_ThroughFp4.apply(q), _ThroughFp4.apply(k), v.bfloat16().to(v.dtype))
+    def packed_attention(
+        self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
+    ) -> Tensor:
+        q, k = _ThroughFp4.apply(q, q_formula), _ThroughFp4.apply(k, k_formula)
+        return fused_attention(q, k, v.bfloat16().to(v.dtype))
+
+    def evaluate(self, formula: Formula) -> Tensor:
+        return formula.values()
+
+    def norm_backward(self, normed: Normed, grad: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return normed.gradients(grad, residual)
+
+    def heads_backward(
+        self, q: Rotated, k: Rotated, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        (dq, dq_gain), (dk, dk_gain) = q.gradients(q_grad), k.gradients(k_grad)
+        return torch.cat([dq, dk, v_grad], dim=2), dq_gain, dk_gain
 
     def multiplicands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         dtype = self._dtype(a, b)

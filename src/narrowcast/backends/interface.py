@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from narrowcast.backends.formulas import Formula, Normed, Rotated, Source
 from narrowcast.casts import Cast
 from narrowcast.quant.quantized import Quantized
 from narrowcast.quant.scaling import Delayed
@@ -25,8 +26,11 @@ class Backend(Hashable, Protocol):
     def row_alignment(self) -> int:
         """In a grouped matmul, each expert's rows must start at a multiple of this."""
 
+    def fuses(self, operand: Operand) -> bool:
+        """Whether one kernel casts this operand from a formula, which is otherwise better evaluated first."""
+
     def quantize(
-        self, x: Tensor, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool, key: Tensor | None = None
+        self, x: Source, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool, key: Tensor | None = None
     ) -> BothWays:
         """`x` if `rows` and its transpose if `columns`. x: [rows, columns] or [experts, rows, columns].
 
@@ -34,7 +38,7 @@ class Backend(Hashable, Protocol):
         """
 
     def restore(self, q: Quantized, dtype: torch.dtype) -> Tensor:
-        """`q.dequantize`, in the form that compiles best on this device."""
+        """`q.dequantize`, in the way that is fastest on this device."""
 
     def share(self, rows: Quantized, columns: Quantized) -> tuple[Quantized, Quantized]:
         """Both orientations of one cast are about to be multiplied and dropped: do once what both would need."""
@@ -49,13 +53,29 @@ class Backend(Hashable, Protocol):
         [m, tokens] × [n, tokens] → [experts, m, n], with zeros for an expert that has no tokens.
         """
 
-    def packed_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Causal attention with Q and K in FP4; differentiable. All are [batch, sequence, heads, head_dim]."""
+    def packed_attention(
+        self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
+    ) -> Tensor:
+        """Causal attention with Q and K in FP4; differentiable. All are [batch, sequence, heads, head_dim].
+
+        Where there is a formula, it gives the values, and the tensor only takes the gradient.
+        """
+
+    def evaluate(self, formula: Formula) -> Tensor:
+        """`formula.values`."""
+
+    def norm_backward(self, normed: Normed, grad: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """`normed.gradients`."""
+
+    def heads_backward(
+        self, q: Rotated, k: Rotated, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of the projection's Q, K and V, joined along their heads, and those of the two gains."""
 
 
 def both_ways(
     backend: Backend,
-    x: Tensor,
+    x: Source,
     operand: Operand,
     delayed: Delayed | None,
     rows: bool,

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from narrowcast.attentions import AttentionKind
+from narrowcast.backends import selfcheck
 from narrowcast.backends.emulated import Emulated, Stock
 from narrowcast.backends.interface import Backend
-from narrowcast.backends.selfcheck import check_adamw, check_attention, check_experts, check_linear, check_stash
 from narrowcast.hardware import Device
 from narrowcast.quant import moments
 from narrowcast.recipes import RECIPES, Recipe
@@ -20,9 +20,9 @@ def linear_backend(name: str, recipe: Recipe, device: Device, experts: bool = Fa
     narrow_kernels = name == "native" and recipe.narrow
     backend = _backend(name, narrow_kernels, device)
     if experts and _has_kernels(device):
-        check_experts(backend, recipe, torch.device(device.name))
+        selfcheck.check_experts(backend, recipe, torch.device(device.name))
     elif narrow_kernels:
-        check_linear(backend, recipe, torch.device(device.name))
+        selfcheck.check_linear(backend, recipe, torch.device(device.name))
     return backend
 
 
@@ -30,16 +30,19 @@ def attention_backend(name: str, kind: AttentionKind, head_dim: int, device: Dev
     own_kernel = name == "native" and kind.capabilities is not None
     backend = _backend(name, own_kernel, device)
     if own_kernel:
-        check_attention(backend, head_dim, torch.device(device.name))
+        selfcheck.check_attention(backend, head_dim, torch.device(device.name))
     return backend
 
 
-def stash_backend(requested: str, device: Device) -> Backend:
-    """Narrow activations need a cast and no matmul, so any GPU with FP8 has the kernel for them."""
-    if requested == "emulated" or not has_fp8_kernels(device):
+def activation_backend(requested: str, device: Device, narrow: bool) -> Backend:
+    """For a body's norms and SwiGLU. Narrow ones need a cast and no matmul, so any GPU with FP8 has their kernels."""
+    if requested == "emulated" or not _has_kernels(device):
         return Emulated(device.bf16)
-    backend = _backend("native", True, device)
-    check_stash(backend, torch.device(device.name))
+    narrow_kernels = narrow and has_fp8_kernels(device)
+    backend = _backend("native", narrow_kernels, device)
+    selfcheck.check_activations(backend, torch.device(device.name))
+    if narrow_kernels:
+        selfcheck.check_stash(backend, torch.device(device.name))
     return backend
 
 
@@ -48,7 +51,7 @@ def narrow_adamw(device: Device) -> Callable[[Tensor, Tensor, moments.Moment, mo
         return moments.adamw
     from narrowcast.backends.cuda.adamw import fused_adamw
 
-    check_adamw(fused_adamw, torch.device(device.name))
+    selfcheck.check_adamw(fused_adamw, torch.device(device.name))
     return fused_adamw
 
 

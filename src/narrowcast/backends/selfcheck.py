@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.backends.emulated import Emulated
+from narrowcast.backends.formulas import Gated, GatedGrad, Normed, Rotated, Source
 from narrowcast.backends.interface import Backend, both_ways
 from narrowcast.errors import CheckError
 from narrowcast.quant import moments
@@ -29,7 +30,11 @@ Results = dict[str, Tensor]
 def check_linear(backend: Backend, recipe: Recipe, device: torch.device) -> float:
     """The worst relative error among a linear layer's three matmuls and its amaxes."""
     inputs = _random((200, 136), (72, 136), (200, 72))
-    return _compare(f"{recipe.name} linear", partial(_matmuls, recipe, None), inputs, backend, device)
+    error = _compare(f"{recipe.name} linear", partial(_matmuls, recipe, None), inputs, backend, device)
+    if not (backend.fuses(recipe.input) or backend.fuses(recipe.grad)):
+        return error
+    inputs = _random((72, 160), (72, 80), (160,))
+    return max(error, _compare(f"{recipe.name}'s fused casts", partial(_fused, recipe), inputs, backend, device))
 
 
 @cache
@@ -44,7 +49,15 @@ def check_experts(backend: Backend, recipe: Recipe, device: torch.device) -> flo
 def check_attention(backend: Backend, head_dim: int, device: torch.device) -> float:
     """The worst relative error among packed-FP4 attention's output and its three gradients."""
     inputs = _random(*((1, 160, heads, head_dim) for heads in (2, 1, 1, 2)))
+    inputs += _random((head_dim,), (2, 160, 1, head_dim // 2))
     return _compare(f"packed_fp4 attention at head_dim {head_dim}", _attention, inputs, backend, device)
+
+
+@cache
+def check_activations(backend: Backend, device: torch.device) -> float:
+    """The worst relative error among the values and gradients of RMSNorm, QK-norm with RoPE, and SwiGLU."""
+    inputs = _random((2, 21, 4, 24), (2, 21, 4, 24), (96,), (2, 21, 1, 12))
+    return _compare("norms and SwiGLU", _activations, inputs, backend, device)
 
 
 @cache
@@ -114,6 +127,34 @@ def _matmuls(
     }
 
 
+def _fused(recipe: Recipe, backend: Backend, x: Tensor, grad: Tensor, gain: Tensor) -> Results:
+    x, results = x.bfloat16(), Results()  # on both sides, since a formula's values are rounded to x's dtype
+    cases: dict[str, tuple[Source, Operand]] = {
+        "RMSNorm": (Normed(x, gain.float(), 1e-6), recipe.input),
+        "SwiGLU": (Gated(x), recipe.input),
+        "SwiGLU gradient": (GatedGrad(x, grad.bfloat16()), recipe.grad),
+    }
+    for name, (formula, operand) in cases.items():
+        if operand.rows.per_tensor_fp8:
+            ways = backend.quantize(formula, operand.rows, None, True, True)
+            results[name] = torch.cat([way.dequantize().flatten() for way in ways if way is not None])
+    return results
+
+
+def _activations(backend: Backend, heads: Tensor, grad: Tensor, gain: Tensor, rotary: Tensor) -> Results:
+    x, x_grad, gain = heads.flatten(2).flatten(0, 1), grad.flatten(2).flatten(0, 1), gain.float()
+    normed, counts = Normed(x, gain, 1e-6), [2, 1, 1]
+    q, k, _ = (Rotated(part, gain[:24], 1e-6, rotary.float()) for part in heads.split(counts, dim=2))
+    gradients = *backend.norm_backward(normed, x_grad, x), *backend.heads_backward(q, k, *grad.split(counts, dim=2))
+    names = ("norm's input", "norm's gain", "heads", "Q gain", "K gain")
+    return {f"{name} gradient": value for name, value in zip(names, gradients, strict=True)} | {
+        "norm": backend.evaluate(normed),
+        "rotation": backend.evaluate(q),
+        "SwiGLU": backend.evaluate(Gated(x)),
+        "SwiGLU gradient": backend.evaluate(GatedGrad(x, x_grad[:, :48])),
+    }
+
+
 def _stashed(backend: Backend, x: Tensor) -> Results:
     q, _ = backend.quantize(x, STASH_CAST, None, True, False)
     assert q is not None
@@ -133,8 +174,12 @@ def _adamw_steps(update: Callable[..., None], start: Tensor, *grads: Tensor) -> 
     return results
 
 
-def _attention(backend: Backend, q: Tensor, k: Tensor, v: Tensor, grad: Tensor) -> Results:
+def _attention(
+    backend: Backend, q: Tensor, k: Tensor, v: Tensor, grad: Tensor, gain: Tensor, rotary: Tensor
+) -> Results:
+    """Q is packed from its formula, and K as it is."""
+    formula = Rotated(q.detach().bfloat16(), gain.float(), 1e-6, rotary.float() / 2)
     leaves = [x.requires_grad_() for x in (q, k, v)]
-    out = backend.packed_attention(*leaves)
+    out = backend.packed_attention(q, formula, k, None, v)
     grads = torch.autograd.grad(out, leaves, grad)
     return {"output": out.detach()} | {f"{name} gradient": value for name, value in zip("QKV", grads, strict=True)}

@@ -11,9 +11,8 @@ from typing import Any
 import torch
 
 from narrowcast.attentions import ATTENTIONS, AttentionKind
-from narrowcast.backends import selfcheck
+from narrowcast.backends import select, selfcheck
 from narrowcast.backends.device import find_device
-from narrowcast.backends.select import attention_backend, has_fp8_kernels, linear_backend, narrow_adamw, stash_backend
 from narrowcast.errors import InputError, first_line
 from narrowcast.hardware import GENERATIONS, Device, Target, support
 from narrowcast.recipes import RECIPES, Recipe
@@ -73,10 +72,14 @@ def _self_checks(device: Device) -> Iterator[Check]:
 
     def matmuls(recipe: Recipe, experts: bool) -> float:
         check = selfcheck.check_experts if experts else selfcheck.check_linear
-        return check(linear_backend("native", recipe, device, experts), recipe, where)
+        return check(select.linear_backend("native", recipe, device, experts), recipe, where)
 
     def attention(kind: AttentionKind, head_dim: int) -> float:
-        return selfcheck.check_attention(attention_backend("native", kind, head_dim, device), head_dim, where)
+        return selfcheck.check_attention(select.attention_backend("native", kind, head_dim, device), head_dim, where)
+
+    def activations(narrow: bool) -> float:
+        check = selfcheck.check_stash if narrow else selfcheck.check_activations
+        return check(select.activation_backend("auto", device, narrow), where)
 
     checks: dict[str, Callable[[], float]] = {}
     for recipe in RECIPES.values():
@@ -86,10 +89,11 @@ def _self_checks(device: Device) -> Iterator[Check]:
     for kind in ATTENTIONS.values():
         if device.why_not_attention(kind) is None:
             checks |= {f"{kind.name} at head_dim {dim}": partial(attention, kind, dim) for dim in kind.head_dims or ()}
-    if has_fp8_kernels(device):
-        checks["narrow activations"] = lambda: selfcheck.check_stash(stash_backend("auto", device), where)
+    if select.has_fp8_kernels(device):
+        checks["narrow activations"] = partial(activations, True)
     if device.is_gpu:
-        checks["narrow AdamW"] = lambda: selfcheck.check_adamw(narrow_adamw(device), where)
+        checks["norms and SwiGLU"] = partial(activations, False)
+        checks["narrow AdamW"] = lambda: selfcheck.check_adamw(select.narrow_adamw(device), where)
     for name, check in checks.items():
         try:
             yield Check(name, True, f"within {check():.2%} of the emulated backend")

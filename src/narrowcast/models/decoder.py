@@ -13,8 +13,9 @@ from narrowcast.models.attention import SelfAttention, rotary_table
 from narrowcast.models.base import Model, Shard
 from narrowcast.models.loss import head_loss
 from narrowcast.models.mlp import Mixture, SwiGlu
-from narrowcast.models.norm import Norm
+from narrowcast.models.norm import HeadNorms, Norm
 from narrowcast.models.projections import Blueprint, SiteGroup, Slot
+from narrowcast.nn.deferred import written
 from narrowcast.nn.precision import Precision
 
 INIT_STD = 0.02
@@ -23,18 +24,18 @@ INIT_STD = 0.02
 class Block(nn.Module):
     def __init__(self, blueprint: Blueprint, name: str) -> None:
         super().__init__()
-        shape = blueprint.shape
-        self.attention_norm = Norm(blueprint, f"{name}.input_layernorm", shape.width)
+        self.attention_norm = Norm(blueprint, f"{name}.input_layernorm")
         self.attention = SelfAttention(blueprint, f"{name}.self_attn")
-        self.mlp_norm = Norm(blueprint, f"{name}.post_attention_layernorm", shape.width)
-        self.mlp = (Mixture if shape.experts else SwiGlu)(blueprint, f"{name}.mlp")
+        self.mlp_norm = Norm(blueprint, f"{name}.post_attention_layernorm")
+        self.mlp = (Mixture if blueprint.shape.experts else SwiGlu)(blueprint, f"{name}.mlp")
 
     def forward(self, x: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor | None]:
         """The new residual stream, and the balance loss if there are experts."""
-        x = x + self.attention(self.attention_norm(x), rotary)
+        x, normed = self.attention_norm(x)
+        x, normed = self.mlp_norm(x + self.attention(normed, rotary))
         if isinstance(self.mlp, SwiGlu):
-            return x + self.mlp(self.mlp_norm(x)), None
-        out, balance = self.mlp(self.mlp_norm(x))
+            return x + self.mlp(normed), None
+        out, balance = self.mlp(written(normed))
         return x + out, balance
 
 
@@ -57,7 +58,7 @@ class Decoder(Model):
         self.dtype = torch.bfloat16 if contract.narrow_stream else torch.float32
         self.embedding = blueprint.parameter(self.shape.vocab, self.shape.width)
         self.blocks = nn.ModuleList(Block(blueprint, f"model.layers.{n}") for n in range(self.shape.layers))
-        self.norm = Norm(blueprint, "model.norm", self.shape.width)
+        self.norm = Norm(blueprint, "model.norm")
         self.head = SiteGroup(blueprint, [blueprint.sites["lm_head"]], self.embedding if self.shape.tied else None)
         self.rotary = rotary_table(self.shape, contract.schedule.sequence).to(contract.device.name)
 
@@ -86,7 +87,7 @@ class Decoder(Model):
         """Under Qwen3's names, however the sites are grouped."""
         slots = {"model.embed_tokens.weight": Slot(self.embedding)}
         for module in self.modules():
-            if isinstance(module, Norm | SiteGroup) and module.weight is not self.embedding:
+            if isinstance(module, Norm | HeadNorms | SiteGroup) and not (module is self.head and self.shape.tied):
                 slots |= module.slots()
         return slots
 
@@ -126,4 +127,4 @@ class Decoder(Model):
             else:
                 x, balance = block(x, rotary)
             balances += [] if balance is None else [balance]
-        return self.norm(x), balances
+        return written(self.norm(x)[1]), balances

@@ -3,8 +3,9 @@
 from torch import Tensor, nn
 
 from narrowcast.models.projections import Blueprint, Projections, SiteGroup
-from narrowcast.nn.activations import swiglu
+from narrowcast.nn.deferred import Activation
 from narrowcast.nn.routing import through_experts
+from narrowcast.nn.swiglu import gated_mlp, swiglu
 
 
 class SwiGlu(nn.Module):
@@ -14,9 +15,11 @@ class SwiGlu(nn.Module):
         self.down = Projections(blueprint, name, "down_proj")
         self.stash = blueprint.stash()
 
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        gate, up = self.gate_up(x, ends)
-        return self.down(swiglu(gate, up, self.stash), ends)[0]
+    def forward(self, x: Activation, ends: Tensor | None = None) -> Tensor:
+        gate_up, down = self.gate_up.only_group(), self.down.only_group()
+        if gate_up is None or down is None:
+            return self.down(swiglu(self.gate_up(x, ends), self.stash), ends)
+        return gated_mlp(x, gate_up, down, self.training, ends, self.stash)
 
 
 class Mixture(nn.Module):
@@ -32,7 +35,7 @@ class Mixture(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and the balance loss: 1 when the load is even, and larger when it is not."""
         tokens = x.flatten(0, -2)
-        probabilities = self.router(tokens.float())[0].softmax(-1)
+        probabilities = self.router(tokens.float()).softmax(-1)
         weights, choices = probabilities.topk(self.top_k)
         experts, shares = probabilities.shape[-1], (weights / weights.sum(-1, keepdim=True)).to(x.dtype)
         bindings = [group.binding for group in self._groups]

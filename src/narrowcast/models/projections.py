@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from narrowcast.backends.select import activation_backend
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.layout import matmul_weights
-from narrowcast.nn.activations import Stash
 from narrowcast.nn.binding import Binding
+from narrowcast.nn.deferred import Activation
 from narrowcast.nn.linear import linear
+from narrowcast.nn.stash import Stash
 from narrowcast.quant.rounding import DTYPES
 from narrowcast.recipes import recipe_named
 from narrowcast.shards import held_rows, is_sharded, local
@@ -75,9 +77,9 @@ class Blueprint:
         dtype = torch.float32 if wide else DTYPES[self.contract.optimizer.weights]
         return nn.Parameter(torch.empty(shape, dtype=dtype, device=self.device))
 
-    def stash(self) -> Stash | None:
+    def stash(self) -> Stash:
         narrow = self.contract.precision.activations != "wide"
-        return Stash(self.contract.control.backend, self.contract.device) if narrow else None
+        return Stash(activation_backend(self.contract.control.backend, self.contract.device, narrow), narrow)
 
 
 class SiteGroup(nn.Module):
@@ -92,7 +94,7 @@ class SiteGroup(nn.Module):
         contract, recipe = blueprint.contract, recipe_named(sites[0].recipe, blueprint.own_recipes)
         self.binding = Binding(sites, recipe, self.weight, contract.device, contract.precision.cache_weights)
 
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+    def forward(self, x: Activation, ends: Tensor | None = None) -> Tensor:
         return linear(x, self.weight, None, self.binding, self.training, ends)
 
     @property
@@ -121,10 +123,13 @@ class Projections(nn.Module):
         self.groups = nn.ModuleList(SiteGroup(blueprint, group) for group in grouped)
         self._order = [[site for group in grouped for site in group].index(site) for site in sites]
 
-    def forward(self, x: Tensor, ends: Tensor | None = None) -> list[Tensor]:
-        """Each site's output, in the order of `names`."""
-        outputs: list[Tensor] = []
-        for group in self.groups:
-            out = group(x, ends)
-            outputs += [out] if len(group.widths) == 1 else out.split(group.widths, dim=-1)  # type: ignore[arg-type]
-        return [outputs[position] for position in self._order]
+    def only_group(self) -> SiteGroup | None:
+        group = self.groups[0]
+        return group if len(self.groups) == 1 and isinstance(group, SiteGroup) else None
+
+    def forward(self, x: Activation, ends: Tensor | None = None) -> Tensor:
+        """The sites' outputs side by side, in the order of `names`."""
+        if len(self.groups) == 1:
+            return self.groups[0](x, ends)
+        outputs = [part for group in self.groups for part in group(x, ends).split(group.widths, dim=-1)]
+        return torch.cat([outputs[position] for position in self._order], dim=-1)

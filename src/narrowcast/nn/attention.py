@@ -7,6 +7,7 @@ from narrowcast.backends.fused_attention import fused_attention
 from narrowcast.backends.select import attention_backend
 from narrowcast.errors import InputError
 from narrowcast.hardware import Device
+from narrowcast.nn.deferred import Activation, parts, written
 from narrowcast.nn.tally import Tally
 
 
@@ -17,12 +18,12 @@ class CausalAttention(nn.Module):
         self.backend = attention_backend(backend, attention_named(kind), head_dim, device)
         self.tally = Tally()
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, q: Activation, k: Activation, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """All are [batch, sequence, heads, head_dim]; `k` and `v` may have fewer. `mask` replaces the causal one."""
         if self.kind == "packed_fp4":
             if mask is not None:
                 raise InputError("This model's attention has a window, which packed_fp4 lacks. Use --attention flash.")
             self.tally.add(f"{self.backend.name} packed_fp4")
-            return self.backend.packed_attention(q, k, v)
+            return self.backend.packed_attention(*parts(q), *parts(k), v)
         self.tally.add("native flash")
-        return fused_attention(q, k, v, mask)
+        return fused_attention(written(q), written(k), v, mask)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from narrowcast.backends.formulas import Source
 from narrowcast.backends.interface import BothWays, both_ways
 from narrowcast.backends.select import linear_backend
 from narrowcast.casts import Cast
@@ -71,8 +72,10 @@ class Binding:
                 operand.move(weight.device)
         self.forget_weight()
 
-    def quantize(self, name: str, x: Tensor, rows: bool, columns: bool, learning: bool) -> BothWays:
+    def quantize(self, name: str, x: Source, rows: bool, columns: bool, learning: bool) -> BothWays:
         """The operand `name` in the orientations asked for."""
+        if not isinstance(x, Tensor) and (self.watcher or not self.backend.fuses(self.recipe.operands[name])):
+            x = self.backend.evaluate(x)
         delayed = self.scalers[name].view(learning) if name in self.scalers else None
         key = self._key(name)
         if name == "weight" and self.gathered_under is not None:
@@ -81,7 +84,7 @@ class Binding:
             by_rows, by_columns = both_ways(self.backend, x, self.recipe.operands[name], delayed, rows, columns, key)
         if key is not None and name == "grad" and learning:
             self.streams[name].advance()
-        if self.watcher is not None:
+        if self.watcher is not None and isinstance(x, Tensor):
             self.watcher(name, x, by_rows)
         return by_rows, by_columns
 
@@ -116,13 +119,16 @@ class Binding:
         self.stored = rows and rows.packed()
         self.forget_weight()
 
-    def late_columns(self, weight: Tensor | None) -> Quantized | None:
+    def late_columns(self, weight: Tensor | None) -> Quantized:
         """Cast when backward needs them: from the weight that FSDP has gathered again, or from the stored rows."""
         if weight is not None:
-            return self.quantize("weight", weight, False, True, learning=False)[1]
-        assert self.stored is not None
-        weight = self.backend.restore(self.stored, torch.float32)
-        return both_ways(self.backend, weight, self.recipe.weight, None, False, True, self._key("weight"))[1]
+            _, columns = self.quantize("weight", weight, False, True, learning=False)
+        else:
+            assert self.stored is not None
+            weight = self.backend.restore(self.stored, torch.float32)
+            _, columns = both_ways(self.backend, weight, self.recipe.weight, None, False, True, self._key("weight"))
+        assert columns is not None
+        return columns
 
     def _key(self, name: str) -> Tensor | None:
         return self.streams[name].key if name in self.streams else None

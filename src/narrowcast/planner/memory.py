@@ -41,17 +41,14 @@ def cache_bytes(recipe: Recipe, levers: Levers) -> float:
 
 
 def activation_bytes(shape: Shape, recipe: Recipe, levers: Levers, recompute: bool, on_cpu: bool = False) -> float:
-    """What an uncompiled forward pass saves, for each token. Compiling saves less."""
+    """What a forward pass saves, for each token."""
     stream, copies = 4 if on_cpu or recipe.name == "fp32" else 2, shape.top_k if shape.experts else 1
     queries, keys, mlp = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim, copies * shape.mlp
-    if levers.activations == "wide":
-        norm, swiglu = stream * (1.0 + on_cpu), 3.0 * stream  # a CPU's norm is not fused, and keeps its result too
-    else:
-        norm, swiglu = STASH_CAST.bytes, 2 * STASH_CAST.bytes
+    kept = stream if levers.activations == "wide" else STASH_CAST.bytes
     block = recipe.input.columns.bytes * ((1 + copies) * shape.width + queries + mlp)
-    block += norm * (2 * shape.width + queries + keys) + swiglu * mlp + stream * 2 * (queries + keys)
+    block += kept * (2 * shape.width + queries + keys + 2 * mlp) + stream * 2 * (queries + keys)
     block += (4 + 2 * copies * stream) * shape.width if shape.experts else 0  # the router's input, tokens and answers
-    ends = (norm + stream) * shape.width
+    ends = (kept + stream) * shape.width
     return ends + (block + shape.layers * stream * shape.width if recompute else shape.layers * block)
 
 

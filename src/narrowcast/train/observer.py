@@ -13,7 +13,7 @@ from narrowcast.contract.contract import staged_name
 from narrowcast.data.corpus import Corpus
 from narrowcast.data.feed import Feed
 from narrowcast.models.mlp import SwiGlu
-from narrowcast.models.norm import Norm
+from narrowcast.models.norm import HeadNorms, Norm
 from narrowcast.nn.attention import CausalAttention
 from narrowcast.nn.binding import matmul_label
 from narrowcast.optim.adamw import MOMENT_DTYPES, MOMENTS, moment_dtype
@@ -26,6 +26,7 @@ from narrowcast.train.weights import weights_digest
 
 _ATTENTION = ""
 """Stands among the sites' names for the attention of all blocks."""
+_SAVERS = (Norm, HeadNorms, SwiGlu)
 _MOMENT_NAMES = {dtype: name for name, dtype in MOMENT_DTYPES.items()}
 
 
@@ -132,7 +133,7 @@ class Observer:
         self._earlier_precision |= {GUARD: guard} if (guard := model.contract.precision.guard) else {}
         if not ran[ACTIVATIONS]:
             return dict(self._earlier_precision)
-        savers = sum(isinstance(module, Norm | SwiGlu) for module in model.modules())
+        savers = sum(isinstance(module, _SAVERS) for module in model.modules())
         partly = "" if len(ran[ACTIVATIONS]) == savers else f" in {len(ran[ACTIVATIONS])} of {savers} places"
         return self._earlier_precision | {ACTIVATIONS: f"{_one(label for _, label in ran[ACTIVATIONS])}{partly}"}
 
@@ -189,7 +190,7 @@ class Observer:
         for name, module in self._state.model.named_modules():
             if isinstance(module, CausalAttention):
                 yield from (((_ATTENTION, name, label), n) for label, n in module.tally.read().items())
-            elif isinstance(module, Norm | SwiGlu) and module.stash is not None:
+            elif isinstance(module, _SAVERS):
                 yield from (((ACTIVATIONS, name, label), n) for label, n in module.stash.tally.read().items())
 
     def _collect(self) -> None:

@@ -47,9 +47,10 @@ class Spread:
         return nullcontext() if last or self.forward is self.model else self.forward.no_sync()
 
     def rest(self) -> None:
-        """After a forward pass with no backward one, FSDP still has the outermost weights gathered."""
-        if hasattr(self.model, "reshard"):
-            self.model.reshard()  # type: ignore[operator]
+        """After a forward pass with no backward one, FSDP still has the outermost and the FP32 weights gathered."""
+        for module in self.model.modules():
+            if hasattr(module, "reshard"):
+                module.reshard()  # type: ignore[operator]
 
 
 def _changing(contract: Contract) -> set[str]:
@@ -80,7 +81,7 @@ def _shard(world: World, model: Model) -> None:
         if len(dtypes) > 1:
             raise InputError("FSDP cannot shard a layer with BF16 weights and an FP32 bias. Use weights=fp32, or ddp.")
         if dtypes == {torch.float32}:
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, reshard_after_forward=False)  # a norm's gain is read after it returns
     for unit in (*model.units(), model):
         fully_shard(unit, mesh=mesh)
     model._apply(lambda x: torch.empty_like(x, device=device) if x.is_meta else x)

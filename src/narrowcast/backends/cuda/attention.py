@@ -10,6 +10,8 @@ from torch import Tensor
 from narrowcast.backends.cuda import attention_kernels as kernels
 from narrowcast.backends.cuda.fp4 import UNPACKED_STEP, pack, unpack
 from narrowcast.backends.cuda.launch import launch, tiles
+from narrowcast.backends.cuda.norm import by_token
+from narrowcast.backends.formulas import Formula, Rotated
 from narrowcast.opaque import function_output, opaque
 
 _OWN = 128
@@ -52,19 +54,19 @@ def _run(
     )  # fmt: skip
 
 
-def _readable(v: Tensor) -> Tensor:
-    """V in BF16, with any stride between its tokens but none elsewhere."""
-    v = v.bfloat16()
-    laid_out = v.stride() == (v.shape[1] * v.stride(1), v.stride(1), v.shape[3], 1)
-    return v if laid_out else v.new_empty(v.shape).copy_(v)
+def _packed(x: Tensor, formula: Formula | None) -> tuple[Tensor, Tensor, Tensor]:
+    if formula is None:
+        return pack(x)
+    assert isinstance(formula, Rotated)
+    return pack(formula.x, formula.gain, formula.eps, formula.rotary)
 
 
 @opaque("packed_attention")
-def _forward(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    (q_packed, q_scales, q_e4m3), (k_packed, k_scales, k_e4m3) = pack(q), pack(k)
-    out, log_sums = v.new_empty(q.shape), torch.empty_like(q_scales)
-    _run(kernels.forward_kernel, q.shape[2], q_e4m3, q_scales, k_e4m3, k_scales, _readable(v), out, log_sums)
-    return out, log_sums, q_packed, q_scales, k_packed, k_scales
+def _forward(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    batch, heads, length, dim = q.shape
+    out, log_sums = v.new_empty(batch, length, heads, dim), torch.empty_like(q_scales)
+    _run(kernels.forward_kernel, heads, q, q_scales, k, k_scales, by_token(v.bfloat16()), out, log_sums)
+    return out, log_sums
 
 
 @opaque("packed_attention_backward")
@@ -73,7 +75,7 @@ def _backward(
     q_packed: Tensor, q_scales: Tensor, k_packed: Tensor, k_scales: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     (q_e4m3, q_values), (k_e4m3, k_values) = unpack(q_packed, q_scales), unpack(k_packed, k_scales)
-    operands, grad = (q_e4m3, q_scales, k_e4m3, k_scales, _readable(v)), grad.bfloat16().contiguous()
+    operands, grad = (q_e4m3, q_scales, k_e4m3, k_scales, by_token(v.bfloat16())), grad.bfloat16().contiguous()
     q_grad, k_grad, v_grad = out.new_empty(out.shape), v.new_empty(v.shape), v.new_empty(v.shape)
     offsets = torch.empty_like(log_sums)
     _run(kernels.query_grad_kernel, out.shape[2], *operands, k_values, out, grad, log_sums, offsets, q_grad)
@@ -86,11 +88,15 @@ class PackedAttention(torch.autograd.Function):
     """The gradients pass straight through the rounding of Q and K."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, *kept = _forward(q, k, v)
-        ctx.save_for_backward(v, out, *kept)
+    def forward(
+        ctx: Any, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
+    ) -> Tensor:
+        (q_packed, q_scales, q_e4m3), (k_packed, k_scales, k_e4m3) = _packed(q, q_formula), _packed(k, k_formula)
+        out, log_sums = _forward(q_e4m3, q_scales, k_e4m3, k_scales, v)
+        ctx.save_for_backward(v, out, log_sums, q_packed, q_scales, k_packed, k_scales)
         return function_output(out)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return _backward(grad, *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q_grad, k_grad, v_grad = _backward(grad, *ctx.saved_tensors)
+        return q_grad, None, k_grad, None, v_grad

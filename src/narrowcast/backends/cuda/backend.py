@@ -3,19 +3,24 @@
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from narrowcast.backends.cuda import scaled
+from narrowcast.backends.cuda import norm, scaled
 from narrowcast.backends.cuda.attention import PackedAttention
 from narrowcast.backends.cuda.block_cast import cast_blocks
 from narrowcast.backends.cuda.cast import cast_fp8
 from narrowcast.backends.cuda.grouped import TILE_M, grouped_matmul
+from narrowcast.backends.cuda.restore import restore_mxfp8
+from narrowcast.backends.cuda.tiles import reading, shape_of, write_gated
 from narrowcast.backends.emulated import Emulated, joint_scale
+from narrowcast.backends.formulas import Formula, Normed, Rotated, Source
 from narrowcast.backends.interface import BothWays
 from narrowcast.casts import Cast
 from narrowcast.hardware import matmul_kind
 from narrowcast.quant.quantized import Quantized
 from narrowcast.quant.scaling import Delayed
+from narrowcast.recipes import STASH_CAST, Operand
 
 
 @dataclass(frozen=True)
@@ -35,30 +40,51 @@ class CudaEmulated(Emulated):
 
 
 class CudaStock(CudaEmulated):
-    """The wide formats, which leave nothing to emulate."""
+    """The wide formats, which leave nothing to emulate, with fused kernels for what lies between the matmuls."""
 
     name = "native"
+
+    def evaluate(self, formula: Formula) -> Tensor:
+        if isinstance(formula, Normed):  # PyTorch's fused kernel wants one dtype for both, and works in FP32 inside
+            return F.rms_norm(formula.x, formula.gain.shape, formula.gain.to(formula.x.dtype), formula.eps)
+        if isinstance(formula, Rotated):
+            return norm.rotate(formula.x, formula.gain, formula.eps, formula.rotary)
+        read = reading(formula)
+        return write_gated(read.x, read.formula, read.other)
+
+    def norm_backward(self, normed: Normed, grad: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return norm.norm_backward(normed.x, normed.gain, normed.eps, grad, residual)
+
+    def heads_backward(
+        self, q: Rotated, k: Rotated, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return norm.heads_backward(q.x, k.x, q.gain, k.gain, q.eps, q.rotary, q_grad, k_grad, v_grad)
 
 
 class Cuda(CudaStock):
     """FP8 and FP4 on the tensor cores. A matmul with only one FP8 operand has no instruction, and runs in BF16."""
 
+    def fuses(self, operand: Operand) -> bool:
+        return operand.rows.per_tensor_fp8 and operand.rows.spec == operand.columns.spec
+
     def quantize(
-        self, x: Tensor, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool, key: Tensor | None = None
+        self, x: Source, cast: Cast, delayed: Delayed | None, rows: bool, columns: bool, key: Tensor | None = None
     ) -> BothWays:
         if not cast.element.narrow:
             return super().quantize(x, cast, delayed, rows, columns)
-        *stack, height, width = x.shape
+        read = reading(x if isinstance(x, Tensor) or cast.per_tensor_fp8 else self.evaluate(x))
+        *stack, height, width = shape_of(read.x, read.formula)
         shapes = (*stack, height, width), (*stack, width, height)
         if cast.blocked:
-            made, count = cast_blocks(x, cast.spec, key, rows, columns), 3 if cast.scale == "e4m3_two_level" else 2
+            made = cast_blocks(read.x, cast.spec, key, rows, columns)
+            count = 3 if cast.scale == "e4m3_two_level" else 2
             return (
                 _gathered(made[:count], cast, shapes[0]) if rows else None,
                 _gathered(made[-count:], cast, shapes[1]) if columns else None,
             )
         frozen, pending = (None, None) if delayed is None else (delayed.frozen, delayed.pending)
         by_rows, by_columns, scale = cast_fp8(
-            x, cast.element.name, cast.scale != "none", frozen, pending, rows, columns
+            read.x, cast.element.name, cast.scale != "none", frozen, pending, rows, columns, *read[1:]
         )
         return (
             Quantized(by_rows, scale, cast, shapes[0]) if rows else None,
@@ -66,7 +92,9 @@ class Cuda(CudaStock):
         )
 
     def restore(self, q: Quantized, dtype: torch.dtype) -> Tensor:
-        """Converted in plain sight, so that the compiler fuses it with what follows."""
+        if q.cast.spec == STASH_CAST.spec and q.data.ndim == 2 and q.scale is not None:
+            return restore_mxfp8(q.data, q.scale, q.shape[0], q.shape[1], dtype)
+        # Converted in plain sight, so that the compiler fuses it with what follows.
         return (q if q.data.dtype == torch.uint8 else replace(q, data=q.data.float())).dequantize(dtype)
 
     def share(self, rows: Quantized, columns: Quantized) -> tuple[Quantized, Quantized]:
@@ -101,8 +129,10 @@ class Cuda(CudaStock):
     def grouped_operands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         return self.multiplicands(a, b) if a.scale is None or b.scale is None else (a.elements, b.elements)
 
-    def packed_attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return PackedAttention.apply(q, k, v)
+    def packed_attention(
+        self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
+    ) -> Tensor:
+        return PackedAttention.apply(q, q_formula, k, k_formula, v)
 
     def _in_blocks(self, a: Quantized, b: Quantized, ends: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
         left, right, kind = a.data[: a.shape[0]], b.data[..., : b.shape[-2], :], str(matmul_kind(a.cast, b.cast))

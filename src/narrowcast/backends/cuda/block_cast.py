@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowcast.backends.cuda.cast import ALIGNMENT, INFINITY_BITS, load_tile, magnitude_bits, scale_for
+from narrowcast.backends.cuda.cast import ALIGNMENT, INFINITY_BITS, magnitude_bits, scale_for
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.cuda.rounding import clamped, noise_at, round_to_grid
+from narrowcast.backends.cuda.tiles import load_tile
 from narrowcast.casts import ROW, Cast, cast_of
 from narrowcast.formats import E4M3
 from narrowcast.opaque import opaque
@@ -133,8 +134,9 @@ def block_cast_kernel(
 ) -> None:  # fmt: skip
     tile, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
     source, rows, columns = load_tile(
-        x + matrix * matrix_stride, tile, across, height, width, row_stride, column_stride, TILE, TILE
-    )
+        x + matrix * matrix_stride, None, None, 0.0, tile, across, height, width, 0, row_stride, column_stride,
+        "plain", TILE, TILE,
+    )  # fmt: skip
     top, left = (tile // across).to(tl.int64) * TILE, (tile % across).to(tl.int64) * TILE
     for turned in tl.static_range(by_rows is None, 1 + (by_columns is not None)):
         values = tl.trans(source) if turned else source

@@ -1,4 +1,4 @@
-"""The FP8 cast: one read of the input gives both orientations and the amax.
+"""The FP8 cast: one read of a tensor, or of the inputs of a formula, gives both orientations and the amax.
 
 An amax travels as the bits of its FP32 value. As integers those keep their order, and NaN and Inf come out on top,
 where a floating-point max would drop NaN.
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.cuda.rounding import clamped
+from narrowcast.backends.cuda.tiles import half_of, load_tile, shape_of
 from narrowcast.formats import FORMATS
 from narrowcast.opaque import opaque
 from narrowcast.quant import scaling
@@ -38,22 +39,11 @@ def scale_for(amax_bits: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_tile(
-    x: tl.tensor, tile: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor,
-    row_stride: tl.tensor, column_stride: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A tile in FP32, and its row and column numbers. These are 64-bit: a tensor may have more than 2^31 elements."""
-    rows = (tile // across).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    columns = (tile % across).to(tl.int64) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-    inside = (rows < height) & (columns < width)
-    return tl.load(x + rows * row_stride + columns * column_stride, inside, other=0.0).to(tl.float32), rows, columns
-
-
-@triton.jit
 def amax_kernel(
-    x: tl.tensor, frozen: tl.tensor, partials: tl.tensor, count: tl.tensor, across: tl.tensor,
-    height: tl.tensor, width: tl.tensor, matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
-    TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    x: tl.tensor, frozen: tl.tensor, partials: tl.tensor, count: tl.tensor,
+    other: tl.tensor, gain: tl.tensor, eps: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor,
+    half: tl.tensor, matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    FORMULA: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program's amax over its share of `count` tiles. Under a frozen scale it reads nothing."""
     matrix = tl.program_id(1).to(tl.int64)
@@ -63,8 +53,9 @@ def amax_kernel(
     amax = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.int32)
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
         values, _, _ = load_tile(
-            x, tl.cast(tile, tl.int32), across, height, width, row_stride, column_stride, TILE_ROWS, TILE_COLUMNS
-        )
+            x, other, gain, eps, tl.cast(tile, tl.int32), across, height, width, half, row_stride, column_stride,
+            FORMULA, TILE_ROWS, TILE_COLUMNS,
+        )  # fmt: skip
         amax = tl.maximum(amax, magnitude_bits(values))
     tl.store(partials + matrix * tl.num_programs(0) + tl.program_id(0), tl.max(amax))
 
@@ -72,15 +63,17 @@ def amax_kernel(
 @triton.jit
 def cast_kernel(
     x: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor, scales: tl.tensor,
-    frozen: tl.tensor, pending: tl.tensor, partials: tl.tensor, partial_count: tl.tensor, across: tl.tensor,
-    height: tl.tensor, width: tl.tensor, matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
-    padded_height: tl.tensor, padded_width: tl.tensor,
-    LARGEST: tl.constexpr, PARTIALS: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    frozen: tl.tensor, pending: tl.tensor, partials: tl.tensor, partial_count: tl.tensor,
+    other: tl.tensor, gain: tl.tensor, eps: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor,
+    half: tl.tensor, matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    padded_height: tl.tensor, padded_width: tl.tensor, LARGEST: tl.constexpr, PARTIALS: tl.constexpr,
+    FORMULA: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
     values, rows, columns = load_tile(
-        x + matrix * matrix_stride, tile, across, height, width, row_stride, column_stride, TILE_ROWS, TILE_COLUMNS
-    )
+        x + matrix * matrix_stride, other, gain, eps, tile, across, height, width, half, row_stride, column_stride,
+        FORMULA, TILE_ROWS, TILE_COLUMNS,
+    )  # fmt: skip
     scale = tl.full((), 1.0 if partials is None else 0.0, tl.float32)
     if frozen is not None:
         scale = tl.load(frozen + matrix)
@@ -106,13 +99,14 @@ def cast_kernel(
 
 @opaque("cast_fp8", mutates=("pending",))
 def cast_fp8(
-    x: Tensor, element: str, scaled: bool, frozen: Tensor | None, pending: Tensor | None, rows: bool, columns: bool
-) -> tuple[Tensor, Tensor, Tensor]:
+    x: Tensor, element: str, scaled: bool, frozen: Tensor | None, pending: Tensor | None, rows: bool, columns: bool,
+    formula: str = "plain", other: Tensor | None = None, gain: Tensor | None = None, eps: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The padded elements of `x` and of its transpose (each empty unless asked for), and the scale.
 
-    x: [rows, columns] or [experts, rows, columns], with any strides.
+    x: [rows, columns] or [experts, rows, columns], with any strides. The last four arguments are a `Reading`'s.
     """
-    *stack, height, width = x.shape
+    *stack, height, width = shape_of(x, formula)
     padded_height, padded_width = (torch.sym_max(tiles(side, ALIGNMENT), 1) * ALIGNMENT for side in (height, width))
     by_rows = x.new_empty((*stack, padded_height, padded_width) if rows else 0, dtype=DTYPES[element])
     by_columns = x.new_empty((*stack, padded_width, padded_height) if columns else 0, dtype=DTYPES[element])
@@ -120,14 +114,15 @@ def cast_fp8(
 
     matrices, across = stack[0] if stack else 1, tiles(padded_width, _TILE["TILE_COLUMNS"])
     count = tiles(padded_height, _TILE["TILE_ROWS"]) * across
-    geometry = (across, height, width, x.stride(0) if stack else 0, x.stride(-2), x.stride(-1))
+    strides = (x.stride(0) if stack else 0, x.stride(-2), x.stride(-1))
+    source = (other, gain, eps, across, height, width, half_of(x, formula), *strides)
     partials, partial_count = None, torch.sym_min(count, _PARTIALS)
     if scaled:
         partials = x.new_empty((matrices, _PARTIALS), dtype=torch.int32)
-        launch(amax_kernel, (partial_count, matrices), x, frozen, partials, count, *geometry, **_TILE)
+        launch(amax_kernel, (partial_count, matrices), x, frozen, partials, count, *source, FORMULA=formula, **_TILE)
     launch(
         cast_kernel, (count, matrices), x, by_rows if rows else None, by_columns if columns else None, scales,
-        frozen, pending, partials, partial_count, *geometry, padded_height, padded_width,
-        LARGEST=FORMATS[element].max, PARTIALS=_PARTIALS, **_TILE,
+        frozen, pending, partials, partial_count, *source, padded_height, padded_width,
+        LARGEST=FORMATS[element].max, PARTIALS=_PARTIALS, FORMULA=formula, **_TILE,
     )  # fmt: skip
     return by_rows, by_columns, scales

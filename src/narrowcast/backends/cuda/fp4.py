@@ -11,7 +11,9 @@ from torch import Tensor
 
 from narrowcast.backends.cuda.cast import INFINITY_BITS, magnitude_bits, scale_for
 from narrowcast.backends.cuda.launch import launch, tiles
+from narrowcast.backends.cuda.norm import by_token, rotated_rows
 from narrowcast.formats import E2M1
+from narrowcast.opaque import opaque
 
 UNPACKED_STEP = 2.0**6
 """Moving an E2M1's bits into an E4M3 gives its value divided by this."""
@@ -27,15 +29,19 @@ def _as_e4m3(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def pack_kernel(
-    x: tl.tensor, packed: tl.tensor, scales: tl.tensor, unpacked: tl.tensor,
-    count: tl.tensor, length: tl.tensor, heads: tl.tensor, DIM: tl.constexpr, TILE: tl.constexpr,
+    x: tl.tensor, gain: tl.tensor, cos: tl.tensor, sin: tl.tensor, packed: tl.tensor, scales: tl.tensor,
+    unpacked: tl.tensor, eps: tl.tensor, count: tl.tensor, length: tl.tensor, heads: tl.tensor, stride: tl.tensor,
+    DIM: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """From [batch, length, heads, DIM] to [batch, heads, length, ...], which keeps each head's tokens together."""
     rows, dims = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
     inside = rows < count
     token, head, batch = rows % length, rows // length % heads, rows // length // heads
-    source = (batch * length + token) * heads + head
-    values = tl.load(x + source[:, None] * DIM + dims, inside[:, None], other=0.0).to(tl.float32)
+    starts = (x + (batch * length + token) * stride + head * DIM)[:, None]
+    if gain is None:
+        values = tl.load(starts + dims, inside[:, None], other=0.0).to(tl.float32)
+    else:
+        values = rotated_rows(starts, gain, cos, sin, eps, token[:, None], dims, inside[:, None], DIM).to(tl.float32)
     amax = tl.max(magnitude_bits(values), axis=1)
     scale = scale_for(amax, _LARGEST)
     tl.store(scales + rows, tl.where(amax < INFINITY_BITS, scale, float("nan")), inside)
@@ -64,16 +70,23 @@ def unpack_kernel(
     tl.store(values + places, (elements.to(tl.float32) * _STEP * scale).to(tl.bfloat16), inside)
 
 
-def pack(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """x [batch, length, heads, dim] → its packed bytes, scales and E4M3 copy, all [batch, heads, length, ...]."""
+@opaque("pack_heads")
+def pack(
+    x: Tensor, gain: Tensor | None = None, eps: float = 0.0, rotary: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x [batch, length, heads, dim] → its packed bytes, scales and E4M3 copy, all [batch, heads, length, ...].
+
+    With a gain, it is normed and rotated on the way.
+    """
+    x, (cos, sin) = by_token(x), (None, None) if rotary is None else rotary
     batch, length, heads, dim = x.shape
     packed = x.new_empty((batch, heads, length, dim // 2), dtype=torch.uint8)
     scales = x.new_empty((batch, heads, length), dtype=torch.float32)
     unpacked = x.new_empty((batch, heads, length, dim), dtype=torch.float8_e4m3fn)
     count, tile = scales.numel(), _TILE_ELEMENTS // dim
     launch(
-        pack_kernel, (tiles(count, tile),), x.contiguous(), packed, scales, unpacked, count, length, heads,
-        DIM=dim, TILE=tile,
+        pack_kernel, (tiles(count, tile),), x, gain, cos, sin, packed, scales, unpacked, eps, count, length, heads,
+        x.stride(1), DIM=dim, TILE=tile, num_warps=8,
     )  # fmt: skip
     return packed, scales, unpacked
 

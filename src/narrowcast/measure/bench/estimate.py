@@ -15,8 +15,10 @@ from narrowcast.errors import InputError
 from narrowcast.gpus import GPUS
 from narrowcast.hardware import TARGETS
 from narrowcast.measure.bench import peer
+from narrowcast.measure.bench.traffic import Traffic, count
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.models.decoder import Decoder
+from narrowcast.models.projections import SiteGroup
 from narrowcast.tables import table
 
 GPU, DEVICE = GPUS["h100"], TARGETS["sm_90"].device
@@ -29,7 +31,7 @@ CANDIDATES: dict[str, Values] = {
 }
 CAVEAT = (
     "An ESTIMATE for the H100, counted from the operations of an uncompiled pass with flash attention, and not timed. "
-    "Our weights' casts are cached, as in train, and torchao's are not."
+    "Each candidate casts its weights once, and has the same kernels for its norms and SwiGLU."
 )
 
 
@@ -37,10 +39,16 @@ CAVEAT = (
 class Count:
     launches: int
     bytes: int
+    cast_bytes: int
+    """The part of `bytes` that a pass with no casts would not move."""
     host_syncs: int
     saved_bytes: int
     """What the forward pass keeps for backward, but for weights and their cached casts."""
     seconds: float
+
+    def cells(self) -> list[object]:
+        moved, casts, saved = (f"{n / 1e6:,.0f}" for n in (self.bytes, self.cast_bytes, self.saved_bytes))
+        return [self.launches, moved, casts, self.host_syncs, saved, f"{1e3 * self.seconds:.2f}"]
 
 
 @dataclass(frozen=True)
@@ -53,22 +61,9 @@ class Estimates:
         return {"ok": True, "note": CAVEAT, "estimates": next(iter(bodies.values())), "bodies": bodies}
 
     def as_text(self) -> str:
-        rows = (
-            [
-                body,
-                name,
-                c.launches,
-                f"{c.bytes / 1e6:,.0f}",
-                c.host_syncs,
-                f"{c.saved_bytes / 1e6:,.0f}",
-                f"{1e3 * c.seconds:.2f}",
-            ]
-            for body, counts in self.bodies.items()
-            for name, c in counts.items()
-        )
-        return (
-            f"{table(['body', 'candidate', 'launches', 'MB moved', 'host syncs', 'MB saved', 'ms'], rows)}\n\n{CAVEAT}"
-        )
+        header = ["body", "candidate", "launches", "MB moved", "of which casts", "host syncs", "MB saved", "ms"]
+        rows = ([body, name, *c.cells()] for body, counts in self.bodies.items() for name, c in counts.items())
+        return f"{table(header, rows)}\n\n{CAVEAT}"
 
 
 def estimate(bodies: Sequence[str], size: str) -> Estimates:
@@ -80,19 +75,21 @@ def estimate(bodies: Sequence[str], size: str) -> Estimates:
         contracts = {name: synthetic_contract(common | settings, DEVICE) for name, settings in CANDIDATES.items()}
         if not peer.installed() or contracts[peer.NAME].model.experts:
             del contracts[peer.NAME]
-        found[body] = {name: _count_block(contract, name == peer.NAME) for name, contract in contracts.items()}
+        passes = {name: _run_block(contract, name == peer.NAME) for name, contract in contracts.items()}
+        # BF16's only casts are of the weights and their gradients.
+        uncast = sum(k.bytes for k in passes["bf16"][0].kernels if not k.flops and k.name != "_to_copy")
+        found[body] = {name: _summed(contracts[name], *passes[name], uncast) for name in passes}
     return Estimates(found)
 
 
-def _count_block(contract: Contract, by_the_peer: bool) -> Count:
-    from narrowcast.measure.bench.traffic import count  # which imports Triton
-
+def _run_block(contract: Contract, by_the_peer: bool) -> tuple[Traffic, int]:
+    """Its traffic, and the bytes that it saves."""
     model, shape, schedule = Decoder(contract), contract.model, contract.schedule
-    held = [*model.parameters(), model.rotary, *(x for layer in model.precision.layers for x in layer.binding.cached)]
     if by_the_peer:
         peer.adopt(model, DEVICE)
     x = torch.empty(schedule.microbatch, schedule.sequence, shape.width, dtype=model.dtype, device="meta")
     block, saved = model.blocks[0], list[Tensor]()
+    groups = [module for module in block.modules() if isinstance(module, SiteGroup)]
 
     def keep(tensor: Tensor) -> Tensor:
         saved.extend(getattr(tensor, name) for name in ("_data", "_scale") if hasattr(tensor, name))
@@ -100,11 +97,20 @@ def _count_block(contract: Contract, by_the_peer: bool) -> Count:
         return tensor
 
     def both_passes() -> None:
+        for group in groups:
+            group.binding.recast_weight(group.weight)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             out, _ = block(x.requires_grad_(), model.rotary)
         torch.autograd.grad(out, [x, *block.parameters()], torch.empty_like(out))
 
-    traffic, weights = count(both_passes), {tensor.untyped_storage() for tensor in held}
+    traffic = count(both_passes)
+    weights = [*model.parameters(), model.rotary, *(x for group in groups for x in group.binding.cached)]
+    kept = {x.untyped_storage() for x in saved} - {x.untyped_storage() for x in weights}
+    return traffic, sum(storage.nbytes() for storage in kept)
+
+
+def _summed(contract: Contract, traffic: Traffic, saved_bytes: int, uncast_bytes: int) -> Count:
+    shape, schedule = contract.model, contract.schedule
     tokens = schedule.microbatch * schedule.sequence
     seconds = tokens * roofline.attention_seconds(GPU, shape.heads * shape.head_dim, schedule.sequence)
     for kernel in traffic.kernels:
@@ -113,7 +119,8 @@ def _count_block(contract: Contract, by_the_peer: bool) -> Count:
     return Count(
         launches=len(traffic.kernels),
         bytes=sum(kernel.bytes for kernel in traffic.kernels),
+        cast_bytes=sum(kernel.bytes for kernel in traffic.kernels if not kernel.flops) - uncast_bytes,
         host_syncs=traffic.host_syncs,
-        saved_bytes=sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in saved} - weights),
+        saved_bytes=saved_bytes,
         seconds=seconds,
     )

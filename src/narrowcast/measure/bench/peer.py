@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from narrowcast.hardware import Device
 from narrowcast.models.projections import Projections
+from narrowcast.nn.deferred import Activation, written
 from narrowcast.recipes import RECIPES
 
 NAME = "torchao"
@@ -49,8 +50,8 @@ class _Group(nn.Module):
         super().__init__()
         self.widths, self.layer = widths, layer
 
-    def forward(self, x: Tensor, ends: None) -> Tensor:
-        return self.layer(x)
+    def forward(self, x: Activation, ends: None) -> Tensor:
+        return self.layer(written(x))
 
 
 def adopt(model: nn.Module, device: Device) -> None:

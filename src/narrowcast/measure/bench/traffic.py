@@ -69,26 +69,6 @@ def _of_triton(launch: Launch) -> Kernel:
     return Kernel(name, _bytes(arguments))
 
 
-class _FusedNorm(torch.autograd.Function):
-    """With the traffic of PyTorch's CUDA kernels: one forward, and one each for the two gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, traffic: Traffic) -> Tensor:
-        x = x.contiguous()
-        out, inverse_rms = torch.empty_like(x), x.new_empty(x.shape[:-1], dtype=torch.float32)
-        ctx.save_for_backward(x, gain, inverse_rms)
-        ctx.traffic = traffic
-        traffic.kernels.append(Kernel("rms_norm", _bytes(x, gain, out, inverse_rms)))
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, gain, inverse_rms = ctx.saved_tensors
-        gradients = torch.empty_like(x), torch.empty_like(gain)
-        ctx.traffic.kernels += [Kernel("rms_norm_backward", _bytes(grad, x, inverse_rms, each)) for each in gradients]
-        return *gradients, None
-
-
 class _AsOnGpu(TorchFunctionMode):
     """On the meta device PyTorch spells these two out, where a GPU has a fused kernel."""
 
@@ -98,7 +78,9 @@ class _AsOnGpu(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.rms_norm:
-            return _FusedNorm.apply(args[0], kwargs["weight"], self._traffic)
+            out = torch.empty_like(args[0])
+            self._traffic.kernels.append(Kernel("rms_norm", _bytes(args[0], kwargs["weight"], out)))
+            return out
         if function is F.scaled_dot_product_attention:
             return aten._scaled_dot_product_flash_attention(*args[:3], 0.0, True)[0]
         return function(*args, **kwargs or {})
