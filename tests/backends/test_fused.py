@@ -61,6 +61,17 @@ def test_qk_norm_rope_and_packing(native, head_dim):
         assert share_that_differs(found, wanted) < 1e-2
 
 
+def test_the_scale_commit_takes_the_same_few_operations_at_any_depth():
+    def kernels(layers):
+        model = Decoder(small.contract(TARGETS["sm_90"].device, body="ai", layers=layers, cache_weights=False))
+        model.precision.commit()  # which moves the histories to the device
+        return traffic.count(lambda: model.precision.commit(torch.empty((), dtype=torch.bool, device="meta")))
+
+    shallow, deep = kernels(1), kernels(40)
+    assert 5 < len(shallow.kernels) == len(deep.kernels) <= 25
+    assert deep.host_syncs == 0
+
+
 def test_a_block_in_fp8_writes_no_wide_norm_swiglu_or_rotation():
     def kernels(**settings):
         model = Decoder(small.contract(TARGETS["sm_90"].device, body="ai", layers=1, **settings))

@@ -49,6 +49,8 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
     ranks = request.ranks or control.nproc
     if control.replicas > 1 and (control.strategy != "fsdp" or ranks % control.replicas) and ranks > 1:
         raise InputError(f"replicas = {control.replicas} needs --strategy fsdp, and must divide the {ranks} ranks.")
+    if control.cuda_graphs:
+        _check_graphs(model, device, ranks)
 
     pair = Profile(precision.linear, precision.attention)
     return Contract(
@@ -80,6 +82,17 @@ def _check_suits(model: Pretrained, precision: Numerics, schedule: Schedule, con
         raise InputError(f"This model has {model.positions:,} positions. Lower --sequence to that.")
     if model.vocab < content.vocab:
         raise InputError(f"The model has {model.vocab:,} tokens, and the tokenizer {content.vocab:,}. Use its own.")
+
+
+def _check_graphs(model: Shape, device: Device, ranks: int) -> None:
+    obstacles = {
+        "--model": isinstance(model, Pretrained),
+        f"{ranks} ranks": ranks > 1,
+        f"the device {device.name}": not device.is_gpu,
+        "experts without Triton": model.experts > 0 and not device.triton,
+    }
+    for obstacle in (name for name, found in obstacles.items() if found):
+        raise InputError(f"CUDA graphs are for a body on one GPU, not for {obstacle}. Use --set cuda_graphs=false.")
 
 
 def moved(contract: Contract, device: Device, control: Control) -> Contract:

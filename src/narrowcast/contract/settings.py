@@ -197,6 +197,7 @@ class Control(Group):
     device: str = "auto"
     backend: Annotated[str, AfterValidator(lambda name: one_of("backend", name, BACKENDS))] = "auto"
     compile: bool
+    cuda_graphs: bool = False
     recompute: bool = False
     deterministic: bool = False
     validate_every: Natural = 0

@@ -16,7 +16,7 @@ PACKAGE = Path(__file__).parents[1]
 NUMERICAL_CODE = (
     "formats.py", "casts.py", "recipes.py", "opaque.py", "contract/bodies.toml", "quant/*.py", "backends/**/*.py",
     "nn/*.py", "optim/*.py", "models/*.py", "train/state.py", "train/strategy.py", "train/loss_scale.py",
-    "train/process.py",
+    "train/process.py", "train/graphs.py",
 )  # fmt: skip
 _OF_ONE_RUN = ("out", "stop_after", "checkpoint_every", "tensorboard")
 
@@ -58,6 +58,7 @@ def conditions(contract: Contract, axis: str, names: Sequence[str], engine: Mapp
         **contract.schedule.model_dump(mode="json", exclude={"seed", "steps"}),
         **contract.validity.model_dump(mode="json"),
         **control.model_dump(mode="json", include={"compile", "recompute", "deterministic"}),
+        "cuda_graphs": control.cuda_graphs or None,
         "device": device.model,
         "ranks": contract.ranks,
         **(control.model_dump(include={"strategy", "replicas"}) if contract.ranks > 1 else {}),

@@ -22,7 +22,8 @@ class Model(nn.Module, ABC):
         self.contract = contract
         self.moved: dict[str, int] = {}
         """The sites that the guard has moved, each with its first step under the guard's recipe."""
-        self._entered = (1, 0)
+        self.entered = (1, 0)
+        """The stage at which its recipes began, and how many sites had been moved by then."""
 
     @abstractmethod
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
@@ -72,9 +73,9 @@ class Model(nn.Module, ABC):
         """Take up the recipes that the schedule and the guard have for this step."""
         contract, numerics = self.contract, self.contract.precision
         entering = numerics.last_change(contract.schedule.stage_at(step) + 1), len(self.moved)
-        if entering == self._entered:
+        if entering == self.entered:
             return
-        self._entered, due = entering, {site.name: site for site in contract.sites_at(step)}
+        self.entered, due = entering, {site.name: site for site in contract.sites_at(step)}
         for name in self.moved:
             wider = Choice(numerics.recipe(str(numerics.guard)), _GUARD_REASON)
             due[name] = wider.on(contract.device, contract.control.backend, name, due[name].parameters)

@@ -108,6 +108,10 @@ class Precision:
         self._streams.begin(self.commits)
         self._recast(weights)
 
+    def rewind(self) -> None:
+        """Put stochastic rounding back to the start of this step, after a pass that is to leave no trace."""
+        self._streams.begin(self.commits)
+
     def refresh(self) -> None:
         """Cast cached weights again. Needed only after a change that narrowcast cannot see, such as through `.data`."""
         self._recast(self._over_all_ranks([], self._weight_amaxes())[1])

@@ -10,9 +10,9 @@ _POSITIONS: dict[str, int] = {}
 """Each label's place in a tally. It only ever grows, and holds no counts itself."""
 
 
-@opaque("count", mutates=("counts",), shapes=lambda counts, label: None)
-def _count(counts: Tensor, label: str) -> None:
-    counts.numpy()[_POSITIONS.setdefault(label, len(_POSITIONS))] += 1
+@opaque("count", mutates=("counts",), shapes=lambda counts, label, calls: None)
+def _count(counts: Tensor, label: str, calls: int) -> None:
+    counts.numpy()[_POSITIONS.setdefault(label, len(_POSITIONS))] += calls
 
 
 class Tally:
@@ -21,8 +21,8 @@ class Tally:
     def __init__(self) -> None:
         self._counts = torch.zeros(_CAPACITY, dtype=torch.int64, device="cpu")
 
-    def add(self, label: str) -> None:
-        _count(self._counts, label)
+    def add(self, label: str, calls: int = 1) -> None:
+        _count(self._counts, label, calls)
 
     def read(self) -> dict[str, int]:
         counts = self._counts[: len(_POSITIONS)].tolist()

@@ -63,7 +63,7 @@ class Observer:
         self._since = self._last_change(max(state.progress.step, 1))
         self._moved = dict(state.model.moved)
         self._counts = dict(self._tallies())
-        self._hook = state.model.register_forward_hook(self._saw_microbatch)
+        self._hook = state.spread.forward.register_forward_hook(self._saw_microbatch)
 
     def close(self) -> None:
         self._hook.remove()

@@ -14,6 +14,7 @@ from narrowcast.models.base import Model
 from narrowcast.models.build import build
 from narrowcast.ranks.join import new_group
 from narrowcast.ranks.world import World
+from narrowcast.train.graphs import Graphed
 
 
 class Spread:
@@ -34,6 +35,8 @@ class Spread:
                 self.model, process_group=world.group, gradient_as_bucket_view=True
             )
             self._settle_buckets(contract)
+        elif contract.control.cuda_graphs:
+            self.forward = Graphed(self.model)
 
     def _settle_buckets(self, contract: Contract) -> None:
         """DDP regroups after its first pass. Were that a step, a resumed run would add in another order."""
@@ -44,7 +47,8 @@ class Spread:
 
     def microbatch(self, last: bool) -> AbstractContextManager[Any]:
         """DDP reduces once a step. FSDP reduces each time, since it has no room for whole gradients."""
-        return nullcontext() if last or self.forward is self.model else self.forward.no_sync()
+        holds_back = isinstance(self.forward, nn.parallel.DistributedDataParallel) and not last
+        return self.forward.no_sync() if holds_back else nullcontext()
 
     def rest(self) -> None:
         """After a forward pass with no backward one, FSDP still has the outermost and the FP32 weights gathered."""

@@ -41,6 +41,8 @@ def peak_memory(state: TrainState, batch: Batch) -> int:
     resident = stored_bytes(state.held())
     tokens = state.to_device(batch)
     if state.device.type == "cuda":
+        if state.contract.control.cuda_graphs:  # a replay allocates nothing, so it would show no peak
+            state.spread.forward = state.model
         torch.cuda.reset_peak_memory_stats(state.device)
         before = torch.cuda.memory_allocated(state.device)
         state.accumulate(tokens)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from narrowcast.attentions import ATTENTIONS
 from narrowcast.backends.select import linear_backend
 from narrowcast.contract.contract import Contract
+from narrowcast.contract.settings import Values
 from narrowcast.hardware import Device, choose_backend
 from narrowcast.measure.bench import peer
 from narrowcast.measure.bench.timing import Candidates, Work
@@ -104,15 +105,22 @@ def attention(contract: Contract) -> Candidates:
 
 
 def step(default: Contract) -> Candidates:
-    """A whole optimizer step on random tokens. The candidates share one set of weights and moments, to fit one GPU."""
-    variants = {"bf16": {"linear": "bf16"}, "fp8_delayed": {"linear": "fp8_delayed"}}
+    variants: dict[str, Values] = {"bf16": {"linear": "bf16"}, "fp8_delayed": {"linear": "fp8_delayed"}}
     if default.precision.attention != "flash":
         variants[f"{default.precision.linear}+{default.precision.attention}"] = {
             "attention": default.precision.attention
         }
     if peer.installed() and not default.model.experts:
-        variants[peer.NAME] = {"linear": "bf16", "cache_weights": "false"}
+        variants[peer.NAME] = {"linear": "bf16", "cache_weights": False}
+    return _steps(default, variants)
 
+
+def graphs(default: Contract) -> Candidates:
+    return _steps(default, {"bf16": {"linear": "bf16"}, "bf16+cuda_graphs": {"linear": "bf16", "cuda_graphs": True}})
+
+
+def _steps(default: Contract, variants: dict[str, Values]) -> Candidates:
+    """A whole optimizer step on random tokens. The candidates share one set of weights and moments, to fit one GPU."""
     shape = (default.schedule.microbatch, default.schedule.sequence + 1)
     batch = np.random.default_rng(0).integers(default.model.vocab, size=shape)
     # With a learning rate of 0 the optimizer does all its work, and no candidate's cached weights go stale.

@@ -1,11 +1,16 @@
 """torchao's per-tensor FP8 and its MXFP8, put to the same work as ours. It emulates wherever we do."""
 
+import logging
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
 
+from narrowcast.errors import first_line
 from narrowcast.hardware import Device
+from narrowcast.messages import say
 from narrowcast.models.projections import Projections
 from narrowcast.nn.deferred import Activation, written
 from narrowcast.recipes import RECIPES
@@ -13,8 +18,20 @@ from narrowcast.recipes import RECIPES
 NAME = "torchao"
 
 
+@cache
 def installed() -> bool:
-    return find_spec(NAME) is not None
+    """It is imported here, quietly: it warns of each of its compiled extensions that does not suit this machine."""
+    if find_spec(NAME) is None:
+        return False
+    logging.disable(logging.WARNING)
+    try:
+        import_module(NAME)
+    except Exception as error:  # its releases each suit only some of PyTorch's
+        say(f"Leaving out {NAME}, which fails to import: {first_line(error)}")
+        return False
+    finally:
+        logging.disable(logging.NOTSET)
+    return True
 
 
 def cast(x: Tensor) -> tuple[Tensor, Tensor]:

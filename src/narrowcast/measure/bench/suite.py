@@ -25,6 +25,8 @@ WIDTHS = (512, 1024, 2048, 4096, 8192)
 TOKENS_ON_GPU, TOKENS_ON_CPU = 16_384, 128
 RECIPES_ON_CPU = (2048, 1024)
 """Tokens, and width."""
+WIDEST_GRAPHED = 1024
+"""A wider body's kernels outlast their launches."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ def _cases(device: Device, bodies: Sequence[str], size: str | None) -> Iterator[
     for contract in sorted(contracts, key=lambda contract: -contract.model.width):
         yield Case("step", f"{contract.body} {contract.size}", partial(cases.step, contract))
     if device.is_gpu and device.triton:
+        for contract in (contract for contract in contracts if contract.model.width <= WIDEST_GRAPHED):
+            yield Case("step", f"{contract.body} {contract.size}, graphed", partial(cases.graphs, contract))
         yield from (linear(*shape, compiled=True) for shape in squares)
 
 

@@ -1,0 +1,132 @@
+"""A microbatch's forward and backward pass as one CUDA graph, for bodies so small that launching kernels is the cost.
+
+A graph repeats kernels on fixed addresses, and no Python. So the tokens and the cached weights are copied to where it
+reads them, the gradients are summed in buffers of its own, and the calls that it stands for are counted at each replay.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from narrowcast.backends.selfcheck import TOLERANCE
+from narrowcast.errors import CheckError, first_line
+from narrowcast.models.base import Model
+from narrowcast.nn.attention import CausalAttention
+from narrowcast.nn.stash import Stash
+from narrowcast.nn.tally import Tally
+
+Work = Callable[[], Tensor]
+_REMEDY = "Use --set cuda_graphs=false."
+
+
+def warm_up(work: Work) -> Tensor:
+    """Run it away from the main stream, as CUDA asks before a capture. Anything that compiles does so here."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        result = work()
+    torch.cuda.synchronize()
+    return result
+
+
+def capture(work: Work) -> tuple[Callable[[], None], Tensor]:
+    """What replays it, and the tensor that each replay fills. Nothing runs yet."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+    return graph.replay, result
+
+
+class Graphed(nn.Module):
+    """Called as the model is, for training passes. Its backward pass is over by the time that it returns."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+        self._captured_for: object = None
+        self._graph: _Graph | None = None
+
+    def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
+        # None of these changes within a step.
+        conditions = (tokens.shape, loss_scale, self.model.entered)
+        if self._graph is None or conditions != self._captured_for:
+            self._graph = None  # so that its memory is free for the next
+            self._graph, self._captured_for = _Graph(self.model, tokens, loss_scale), conditions
+        return self._graph.run(tokens), torch.zeros((), device="cpu", requires_grad=True)
+
+
+class _Graph:
+    def __init__(self, model: Model, tokens: Tensor, loss_scale: float) -> None:
+        self._model, self._tokens, self._parameters = model, tokens.clone(), list(model.parameters())
+        self._grads: list[Tensor] = [torch.zeros_like(p) for p in self._parameters]
+
+        def both_passes() -> Tensor:
+            loss, objective = model(self._tokens, loss_scale=loss_scale)
+            objective.backward()
+            return loss.detach()
+
+        self._lend_gradients()
+        self._expected: Tensor | None = self._outcome(warm_up(both_passes))
+        self._weights, before = _cached_weights(model), _calls(model)
+        try:
+            self._replay, self._loss = capture(both_passes)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise CheckError(f"CUDA could not capture a pass: {first_line(error)} {_REMEDY}") from None
+        self._calls = _calls(model) - before
+        self._count(-1)
+        # The warm-up's amaxes may stay, since the first replay will see the same ones.
+        model.precision.rewind()
+        model.zero_grad()
+
+    def run(self, tokens: Tensor) -> Tensor:
+        if self._parameters[0].grad is None:  # a step begins
+            self._lend_gradients()
+            pairs = zip(self._weights, _cached_weights(self._model), strict=True)
+            if stale := [(old, new) for old, new in pairs if old.data_ptr() != new.data_ptr()]:
+                torch._foreach_copy_([old for old, _ in stale], [new for _, new in stale])
+        self._tokens.copy_(tokens)
+        self._replay()
+        self._count(1)
+        if self._expected is not None:
+            self._check(self._expected)
+            self._expected = None
+        return self._loss.clone()
+
+    def _lend_gradients(self) -> None:
+        torch._foreach_zero_(self._grads)
+        for parameter, grad in zip(self._parameters, self._grads, strict=True):
+            parameter.grad = grad
+
+    def _count(self, times: int) -> None:
+        for (tally, label), calls in self._calls.items():
+            tally.add(label, times * calls)
+
+    def _outcome(self, loss: Tensor) -> Tensor:
+        norm = torch.stack(torch._foreach_norm(self._grads, 2, torch.float32)).norm()
+        return torch.stack([loss, norm]).nan_to_num(torch.inf, torch.inf)
+
+    def _check(self, expected: Tensor) -> None:
+        found = self._outcome(self._loss)
+        if not torch.allclose(found, expected, rtol=TOLERANCE):
+            raise CheckError(
+                f"The self-check of a CUDA graph failed: its loss and gradient norm are {found.tolist()}, and "
+                f"{expected.tolist()} without it. {_REMEDY}"
+            )
+
+
+def _cached_weights(model: Model) -> list[Tensor]:
+    """As bytes, which one kernel copies whatever their formats. Two orientations may share theirs."""
+    storages = dict.fromkeys(x.untyped_storage() for layer in model.precision.layers for x in layer.binding.cached)
+    return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage in storages]
+
+
+def _calls(model: Model) -> Counter[tuple[Tally, str]]:
+    """Every count that the model keeps."""
+    owners = [getattr(module, "stash", module) for module in model.modules()]
+    tallies = [owner.tally for owner in owners if isinstance(owner, Stash | CausalAttention)]
+    tallies += [tally for layer in model.precision.layers for tally in layer.binding.tallies.values()]
+    return Counter({(tally, label): n for tally in tallies for label, n in tally.read().items()})
