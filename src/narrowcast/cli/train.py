@@ -1,5 +1,5 @@
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -27,7 +27,7 @@ def train(
     from narrowcast.run.folder import RunFolder, fresh_folder
 
     own = {"stop_after": stop_after, "checkpoint_every": checkpoint_every, "tensorboard": tensorboard}
-    request = replace(request, flags=request.flags | {key: value for key, value in own.items() if value is not None})
+    request = request.with_flags(**{key: value for key, value in own.items() if value is not None})
     out = request.asked("out", None)
     if out is None and resume:
         raise InputError("--resume needs the run's folder. Add --out RUN.")

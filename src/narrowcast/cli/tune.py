@@ -1,5 +1,4 @@
 import shlex
-from dataclasses import replace
 from typing import Annotated
 
 from typer import Option
@@ -31,7 +30,7 @@ def tune(
     to_file = out.suffix == ".toml"
     if to_file and out.exists():
         raise InputError(f"{out} exists already. Choose another --out.")
-    folder = output_folder(replace(request, flags=request.flags | {"out": None}) if to_file else request, "tune")
+    folder = output_folder(request.with_flags(out=None) if to_file else request, "tune")
     path, named = out if to_file else folder / "tuned.toml", None if gpu is None else gpu_named(gpu)
     from narrowcast.measure.tune import launch
     from narrowcast.measure.tune.subject import candidate_recipes

@@ -3,7 +3,7 @@
 import json
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,10 @@ class Request:
 
     def asked(self, key: str, default: Any) -> Any:
         return self.flags.get(key, self.file.get(key, self.inherited.get(key, default)))
+
+    def with_flags(self, **flags: Any) -> "Request":
+        """As if these had been given too, in place of any of the same name."""
+        return replace(self, flags=self.flags | flags)
 
 
 def read_request(config: Path | None, flags: Values, assignments: Sequence[str] = ()) -> Request:

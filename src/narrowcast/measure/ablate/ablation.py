@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -58,7 +58,7 @@ class Ablation:
         # The other axes take the values that train would give them, and keep them for every candidate.
         usual = prepare(request, quiet=True).contract
         pinned = {key: usual.settings[key] for key in AXES} | {"keep_checkpoints": 1, "tensorboard": False}
-        requests = [replace(request, flags=request.flags | pinned | {axis: value}) for value in values or names]
+        requests = [request.with_flags(**pinned | {axis: value}) for value in values or names]
         contracts = [prepare(candidate, must_fit=True, quiet=True).contract for candidate in requests]
         if axis == "linear" and len(set(names)) > 1 and len({contract.identity for contract in contracts}) == 1:
             raise InputError("The rules fix every site's recipe, so these candidates would all be the same run.")
@@ -82,7 +82,7 @@ class Ablation:
         runs = [
             [
                 Runner(
-                    replace(request, flags=request.flags | {"seed": seed}),
+                    request.with_flags(seed=seed),
                     RunFolder(folder / f"{n}-{name}-seed{seed}"),
                     world,
                 )

@@ -1,7 +1,7 @@
 """One or more ablations as a job, on as many ranks as the request has."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from narrowcast.contract.bodies import BODIES
@@ -30,8 +30,7 @@ class Ablations:
         return run_job(Job(request, self._resolve, self._work), request.asked("nproc", 1))
 
     def _plans(self, request: Request) -> list[Ablation]:
-        bodies = [{"body": body} for body in BODIES] if self.every_body else [{}]
-        requests = (replace(request, flags=request.flags | body) for body in bodies)
+        requests = [request.with_flags(body=body) for body in BODIES] if self.every_body else [request]
         return [Ablation.plan(one, self.axis, self.names, self.seeds) for one in requests]
 
     def _resolve(self, request: Request) -> Contract:

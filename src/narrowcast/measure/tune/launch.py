@@ -24,14 +24,14 @@ from narrowcast.train.state import to_device
 
 
 def in_bf16(request: Request) -> Request:
-    return replace(request, flags=request.flags | {"linear": "bf16", "linear_from_stage": {}, "nproc": 1})
+    return request.with_flags(linear="bf16", linear_from_stage={}, nproc=1)
 
 
 @contextmanager
 def subject_of(request: Request, keep_rules: bool) -> Iterator[tuple[Subject, Contract]]:
     """With `keep_rules`, the sites that a rule names stay under it, and are not tried."""
     request = in_bf16(request)
-    launch = prepare(replace(request, flags=request.flags | {"compile": False}), must_fit=True, quiet=True)
+    launch = prepare(request.with_flags(compile=False), must_fit=True, quiet=True)
     contract, device = launch.contract, torch.device(launch.contract.device.name)
     set_up(device, deterministic=False)
     rules = {pattern: contract.precision.recipe(name) for pattern, name in contract.precision.rules.items()}
