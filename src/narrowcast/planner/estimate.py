@@ -4,47 +4,18 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from narrowcast.contract.layout import flops_per_token
 from narrowcast.contract.memory import BYTES
 from narrowcast.planner import memory, speed
-from narrowcast.planner.catalog import OWN, Offer
-from narrowcast.planner.measured import Measured
-from narrowcast.planner.workload import Workload
-from narrowcast.recipes import RECIPES, Recipe, recipe_named
+from narrowcast.planner.catalog import Offer
+from narrowcast.planner.pace import pace_of
+from narrowcast.planner.question import Question
+from narrowcast.recipes import RECIPES, Recipe
 
 DAY, GIB, GPUS_A_NODE = 86_400, 2**30, 8
 NETWORK = 50e9
 """Bytes a second between machines, for each GPU, assumed: one 400 Gb/s port."""
 SITE_POWER = 1.5
 """What a GPU costs the site with its host and its cooling, as a multiple of its own rating, assumed."""
-MFU_SPREAD, SPEEDUP_SPREAD = 1.25, 1.1
-"""By what factor a default MFU, and a predicted speedup, may be off: the limits that published runs are held to."""
-
-
-@dataclass(frozen=True)
-class Question:
-    workload: Workload
-    tokens: int
-    levers: memory.Levers
-    gpus: int | None
-    days: float | None
-    mfu: float | None
-    link: float | None
-    accumulation: int
-    disk: float
-    years: float
-    electricity: float
-    measured: Measured | None
-
-
-@dataclass(frozen=True)
-class Pace:
-    seconds: float
-    """Of one GPU, for a token."""
-    speedup: float
-    mfu: float
-    origin: str
-    spread: float
 
 
 @dataclass(frozen=True)
@@ -79,7 +50,7 @@ class Estimate:
 
 def estimate(question: Question, offer: Offer, recipe: Recipe, rated: bool = True) -> Estimate:
     """Unless `rated`, nothing is known of the device but what was measured on it."""
-    workload, gpu, pace = question.workload, offer.gpu, _pace(question, offer, recipe, rated)
+    workload, gpu, pace = question.workload, offer.gpu, pace_of(question, offer, recipe, rated)
     gpu_days = question.tokens * pace.seconds / DAY
     fit = memory.Fit(workload, recipe, question.levers, gpu.memory_gb * 1e9)
     fewest = fit.fewest_gpus() if gpu.memory_gb else None
@@ -131,42 +102,6 @@ def estimate(question: Question, offer: Offer, recipe: Recipe, rated: bool = Tru
 def _peak(offer: Offer, recipe: Recipe) -> float:
     """Over its three matmuls, each at the rate of its wider operand."""
     return 3 / sum(1 / offer.gpu.peak(max(a.element.bits, b.element.bits)) for a, b in recipe.matmuls.values())
-
-
-def _pace(question: Question, offer: Offer, recipe: Recipe, rated: bool) -> Pace:
-    """The MFU says how long BF16 takes, and the roofline what a recipe makes of that."""
-    gpu, workload, measured = offer.gpu, question.workload, question.measured
-
-    def predicted(recipe: Recipe, of: Workload) -> float:
-        return speed.speedup(gpu, recipe, of.shape, of.sequence, of.microbatch) if rated else 1.0
-
-    def at_peak(of: Workload) -> float:
-        """A token's seconds. An assumed shape has only about the parameters that were given."""
-        scale = of.active / Workload.of(of.shape, "").active
-        return flops_per_token(of.shape, of.sequence) * scale / gpu.peak(16)
-
-    speedup, doubt = predicted(recipe, workload), 1.0 if recipe == speed.BF16 else SPEEDUP_SPREAD
-    if measured is not None:
-        then, name = measured.workload, "bf16" if "bf16" in measured.seconds else next(iter(measured.seconds))
-        wide = measured.seconds[name] * (1.0 if name == "bf16" else predicted(recipe_named(name), then))
-        same = (then.shape, then.sequence, then.microbatch) == (workload.shape, workload.sequence, workload.microbatch)
-        if same and recipe.name in measured.seconds:
-            speedup, doubt = wide / measured.seconds[recipe.name], 1.0
-        mfu, origin, doubt = at_peak(then) / wide, f"measured by {then.origin}", doubt * (1.0 if same else MFU_SPREAD)
-    elif question.mfu is not None:
-        mfu, origin = question.mfu, "as given"
-    else:
-        most = (
-            at_peak(workload)
-            / speed.times(gpu, speed.BF16, workload.shape, workload.sequence, workload.microbatch).total
-        )
-        mfu, origin = (
-            (offer.mfu, offer.origin)
-            if offer.mfu <= most or offer.origin == OWN
-            else (most, "the most that the roofline allows")
-        )
-        doubt *= MFU_SPREAD
-    return Pace(at_peak(workload) / mfu / speedup, speedup, mfu, origin, doubt)
 
 
 def _held(fit: memory.Fit, shards: int, fewest: int | None) -> dict[str, Any]:

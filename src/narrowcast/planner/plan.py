@@ -1,7 +1,6 @@
 """`plan`: from a question as people ask it to an estimate for each GPU and recipe."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,19 +9,17 @@ from narrowcast import roofline
 from narrowcast.contract.bodies import SIZES
 from narrowcast.contract.memory import BYTES
 from narrowcast.errors import InputError, one_of
-from narrowcast.gpus import Gpu, gpu_named, gpu_of
 from narrowcast.planner import show, workload
-from narrowcast.planner.catalog import Offer, offers
-from narrowcast.planner.estimate import Estimate, Question, estimate
+from narrowcast.planner.catalog import offers
+from narrowcast.planner.estimate import Estimate, estimate
+from narrowcast.planner.lineup import Names, offers_asked, pairs_to_compare
 from narrowcast.planner.measured import Measured, measured
 from narrowcast.planner.memory import Levers
 from narrowcast.planner.quantities import Number, bytes_a_second, count, quantity
-from narrowcast.recipes import RECIPES, Recipe, recipe_named
+from narrowcast.planner.question import Question
 from narrowcast.text import user_path
 
-Names = str | Sequence[str]
 TOKENS_A_PARAMETER = 20
-_USUAL = ("bf16", "fp8", "fp8_delayed", "fp8_rowwise", "mxfp8", "nvfp4")
 
 
 @dataclass(frozen=True)
@@ -117,10 +114,11 @@ def plan(
         electricity=quantity("--electricity", electricity, "0.1", 0, 100),
         measured=evidence,
     )
-    chosen, rated = _offers(gpu, known, evidence)
-    pairs, notes = _pairs(chosen, linear, subject.linear, None if rated or evidence is None else evidence)
+    chosen, rated = offers_asked(gpu, known, evidence)
+    pairs, notes = pairs_to_compare(chosen, linear, subject.linear, None if rated or evidence is None else evidence)
     rows = [estimate(question, offer, recipe, rated) for offer, recipe in pairs]
-    notes += [f"--tokens is taken as {TOKENS_A_PARAMETER} for each active parameter."] * (tokens is None)
+    if tokens is None:
+        notes.append(f"--tokens is taken as {TOKENS_A_PARAMETER} for each active parameter.")
     notes += [f"{o.gpu.name}: {o.gpu.note}." for o in chosen if o.gpu.note]
     notes += [
         f"{o.gpu.name} has the formats of {r.name}, but narrowcast itself would only emulate it there."
@@ -158,46 +156,3 @@ def _workload(
     if body is not None:
         return workload.of_a_body(body, one_of("size", size or "base", SIZES))
     return workload.of_a_config(str(model)) if model is not None or evidence is None else evidence.workload
-
-
-def _offers(names: Names | None, known: dict[str, Offer], evidence: Measured | None) -> tuple[list[Offer], bool]:
-    """The GPUs to plan for, and whether their rates are known."""
-    table = {name: offer.gpu for name, offer in known.items()}
-    chosen = [known[gpu_named(name, table).name] for name in _listed("h100" if names is None else names, list(known))]
-    if evidence is None:
-        return chosen, True
-    own = gpu_of(evidence.device, table)
-    if names is not None and [offer.gpu for offer in chosen] != [own]:
-        raise InputError(
-            f"That was measured on {evidence.device}, and says nothing of another device. Leave out --gpu."
-        )
-    unrated = Gpu(evidence.device, evidence.device, None, (1,), (evidence.memory or 0) / 1e9, 1, 50, None)
-    return [Offer(unrated, 1) if own is None else known[own.name]], own is not None
-
-
-def _pairs(
-    chosen: Sequence[Offer], names: Names | None, default: str, only: Measured | None
-) -> tuple[list[tuple[Offer, Recipe]], list[str]]:
-    """Each GPU with each recipe that it has, and with BF16 to compare. In a comparison, the others are noted."""
-
-    def has(offer: Offer, recipe: Recipe) -> bool:
-        return offer.gpu.has(recipe) if only is None else recipe.name in only.seconds
-
-    asked = [recipe_named(name) for name in _listed(default if names is None else names, _USUAL)]
-    if names is not None and not any(has(offer, recipe) for offer in chosen for recipe in asked):
-        choices = [name for name, recipe in RECIPES.items() if has(chosen[0], recipe)]
-        why = "lacks the formats of" if only is None else "has no known rates, and was not measured under"
-        raise InputError(f"{chosen[0].gpu.name} {why} {asked[0].name}. Choose from: {', '.join(choices)}.")
-    pairs = [(offer, recipe) for offer in chosen for recipe in dict.fromkeys([*asked, RECIPES["bf16"]])]
-    left = [(offer, recipe) for offer, recipe in pairs if not has(offer, recipe) and recipe in asked]
-    notes = (
-        [f"Left out, for want of the formats: {', '.join(f'{r.name} on {o.gpu.name}' for o, r in left)}."]
-        if left
-        else []
-    )
-    return sorted((pair for pair in pairs if has(*pair)), key=lambda pair: pair[1] not in asked), notes
-
-
-def _listed(names: Names, everything: Sequence[str]) -> list[str]:
-    words = [word.strip() for name in ([names] if isinstance(names, str) else names) for word in str(name).split(",")]
-    return list(everything) if [word.lower() for word in words] == ["all"] else list(dict.fromkeys(words)) or [""]

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from narrowcast import roofline
-from narrowcast.planner import estimate, memory, speed
+from narrowcast.planner import estimate, memory, pace, speed
 from narrowcast.planner.catalog import Offer
-from narrowcast.planner.estimate import Estimate, Question
+from narrowcast.planner.estimate import Estimate
 from narrowcast.planner.quantities import short
+from narrowcast.planner.question import Question
 from narrowcast.tables import table
 
 
@@ -159,8 +160,8 @@ def assumptions(question: Question, rows: Sequence[Estimate], chosen: Sequence[O
         f"launch, row-scaled matmuls at {roofline.ROW_SCALED_REACHED:.0%} of the others' pace, attention at "
         f"{roofline.ATTENTION_REACHED:.0%} of the peak, and {speed.OVERHEAD:.0%} more for all else. Communication and "
         "recomputation count only as far as the MFU has them.",
-        f"The range allows a factor of {estimate.MFU_SPREAD} on an MFU that was neither given nor measured for this "
-        f"model, and {estimate.SPEEDUP_SPREAD} on a predicted speedup. Every recipe is taken to need the same tokens.",
+        f"The range allows a factor of {pace.MFU_SPREAD} on an MFU that was neither given nor measured for this "
+        f"model, and {pace.SPEEDUP_SPREAD} on a predicted speedup. Every recipe is taken to need the same tokens.",
         f"A node has {estimate.GPUS_A_NODE} GPUs, and {estimate.NETWORK / 1e9:g} GB/s for each to other nodes. "
         f"{memory.USABLE:.0%} of the memory is usable. Checkpoints are written at {question.disk / 1e9:g} GB/s. With "
         "neither --gpus nor --days, the fewest GPUs that fit.",
