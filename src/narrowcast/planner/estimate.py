@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TypedDict
 
 from narrowcast.contract.memory import BYTES
 from narrowcast.planner import memory, speed
@@ -12,10 +12,42 @@ from narrowcast.planner.question import Question
 from narrowcast.recipes import RECIPES, Recipe
 
 DAY, GIB, GPUS_A_NODE = 86_400, 2**30, 8
+_HOURS_A_YEAR = 8766
 NETWORK = 50e9
 """Bytes a second between machines, for each GPU, assumed: one 400 Gb/s port."""
 SITE_POWER = 1.5
 """What a GPU costs the site with its host and its cooling, as a multiple of its own rating, assumed."""
+
+
+# An estimate's parts are public as mappings: `plan.cost["rent"]`.
+class Held(TypedDict):
+    strategy: str
+    state_bytes_per_weight: float
+    cache_bytes_per_weight: float
+    state_gib_a_gpu: float
+    activation_gib: dict[str, float]
+    largest_microbatch: dict[str, int]
+    fewest_gpus: int | None
+
+
+class Traffic(TypedDict):
+    gb: float
+    seconds: float
+    share: float
+
+
+class Storage(TypedDict):
+    read_mb_s: float
+    checkpoint_gib: float
+    checkpoint_seconds: float
+
+
+class Cost(TypedDict):
+    kwh: float | None
+    rent: float | None
+    rent_a_billion_tokens: float | None
+    own: float | None
+    own_pays_above: float | None
 
 
 @dataclass(frozen=True)
@@ -39,13 +71,13 @@ class Estimate:
     fits: bool | None
     state_bytes_per_weight: float
     state_gib: float
-    trainer_memory: dict[str, Any]
+    trainer_memory: Held
     link_gb_s: float
     transfer_seconds: dict[str, float]
     transfer_share: dict[str, float]
-    trainer_traffic: dict[str, Any]
-    storage: dict[str, float]
-    cost: dict[str, float | None]
+    trainer_traffic: Traffic
+    storage: Storage
+    cost: Cost
 
 
 def estimate(question: Question, offer: Offer, recipe: Recipe, rated: bool = True) -> Estimate:
@@ -67,6 +99,8 @@ def estimate(question: Question, offer: Offer, recipe: Recipe, rated: bool = Tru
     peak = _peak(offer, recipe) if rated else None
     times = asdict(speed.times(gpu, recipe, workload.shape, workload.sequence, workload.microbatch)) if rated else None
     narrow = recipe if recipe.narrow else RECIPES["fp8"]
+    tokens = workload.sequence * workload.microbatch
+    break_even = speed.break_even_width(gpu, narrow, tokens) if rated and gpu.has(narrow) else None
     return Estimate(
         gpu=gpu.name,
         linear=recipe.name,
@@ -79,9 +113,7 @@ def estimate(question: Question, offer: Offer, recipe: Recipe, rated: bool = Tru
         mfu=pace.mfu if rated else None,
         mfu_origin=pace.origin,
         time_shares=times and {part: seconds / sum(times.values()) for part, seconds in times.items()},
-        break_even_width=speed.break_even_width(gpu, narrow, workload.sequence * workload.microbatch)
-        if rated and gpu.has(narrow)
-        else None,
+        break_even_width=break_even,
         gpus=gpus,
         nodes=math.ceil(gpus / GPUS_A_NODE),
         days=gpu_days / gpus,
@@ -104,7 +136,7 @@ def _peak(offer: Offer, recipe: Recipe) -> float:
     return 3 / sum(1 / offer.gpu.peak(max(a.element.bits, b.element.bits)) for a, b in recipe.matmuls.values())
 
 
-def _held(fit: memory.Fit, shards: int, fewest: int | None) -> dict[str, Any]:
+def _held(fit: memory.Fit, shards: int, fewest: int | None) -> Held:
     ways, microbatch = {"plain": False, "recompute": True}, fit.workload.microbatch
     return {
         "strategy": "fsdp" if shards > 1 else "ddp",
@@ -117,7 +149,7 @@ def _held(fit: memory.Fit, shards: int, fewest: int | None) -> dict[str, Any]:
     }
 
 
-def _traffic(question: Question, recipe: Recipe, gpus: int, shards: int, link: float, step: float) -> dict[str, Any]:
+def _traffic(question: Question, recipe: Recipe, gpus: int, shards: int, link: float, step: float) -> Traffic:
     """What each GPU sends in a step. DDP's ring carries the gradients twice; FSDP gathers twice and scatters once."""
     stored = BYTES[question.levers.weights]
     gathered = recipe.weight.rows.bytes if recipe.weight.gathers_narrow else stored
@@ -126,7 +158,7 @@ def _traffic(question: Question, recipe: Recipe, gpus: int, shards: int, link: f
     return {"gb": sent / 1e9, "seconds": sent / link, "share": sent / link / step}
 
 
-def _storage(question: Question, tokens_a_second: float) -> dict[str, float]:
+def _storage(question: Question, tokens_a_second: float) -> Storage:
     size = question.workload.parameters * (memory.state_bytes(question.levers) - BYTES[question.levers.weights])
     token_bytes = next(n for n in (1, 2, 4) if question.workload.shape.vocab <= 256**n)
     return {
@@ -136,13 +168,11 @@ def _storage(question: Question, tokens_a_second: float) -> dict[str, float]:
     }
 
 
-def _cost(question: Question, offer: Offer, hours: float) -> dict[str, float | None]:
+def _cost(question: Question, offer: Offer, hours: float) -> Cost:
     """Owning is priced as if the GPUs were always busy. `own_pays_above` is the share of the time that they must be."""
     kilowatts = offer.gpu.watts and offer.gpu.watts * SITE_POWER / 1000
-    power, capital = (
-        (kilowatts or 0) * question.electricity,
-        offer.purchase and offer.purchase / (question.years * 8766),
-    )
+    power = (kilowatts or 0) * question.electricity
+    capital = offer.purchase and offer.purchase / (question.years * _HOURS_A_YEAR)
     rent = offer.rent and offer.rent * hours
     return {
         "kwh": kilowatts and kilowatts * hours,

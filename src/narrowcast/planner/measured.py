@@ -42,11 +42,10 @@ def measured(source: str | Path, ledger: str | Path) -> Measured:
     paces = [line["seconds"] / line["tokens"] for step, line in run.metrics.steps() if step in steps]
     if not paces:
         raise InputError(f"{path} has no timed step after its warm-up. Let it run for longer.")
-    settings, name = contract.settings, contract.precision.linear
-    workload = Workload.of(contract.model, f"the run {path}", **_defaults(settings), linear=name)
-    return Measured(
-        workload, contract.device.model, {name: statistics.median(paces) * contract.ranks}, contract.device.memory
-    )
+    name = contract.precision.linear
+    workload = Workload.of(contract.model, f"the run {path}").run_as(contract.settings, name)
+    seconds = {name: statistics.median(paces) * contract.ranks}
+    return Measured(workload, contract.device.model, seconds, contract.device.memory)
 
 
 def _of_a_record(record: "Evidence") -> Measured:
@@ -61,11 +60,5 @@ def _of_a_record(record: "Evidence") -> Measured:
     shape = Shape.model_construct(**{key: settings[key] for key in Shape.model_fields})
     if settings.get("model"):  # a pretrained model's mlp is its widest input, which for two matrices counts too many
         shape = of_a_config(settings["model"]).shape
-    workload = Workload.of(
-        shape, f"the record {record.id}", **_defaults(settings), linear=record.winner or timed[-1].name
-    )
+    workload = Workload.of(shape, f"the record {record.id}").run_as(settings, record.winner or timed[-1].name)
     return Measured(workload, record.conditions["device"], dict(reversed(seconds.items())))
-
-
-def _defaults(settings: dict[str, object]) -> dict[str, object]:
-    return {key: settings[key] for key in ("sequence", "microbatch")} | {"whole_logits": bool(settings.get("model"))}

@@ -6,7 +6,7 @@ import re
 from narrowcast.errors import InputError
 
 Number = str | int | float
-_SCALES = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12, "%": 0.01}
+_MULTIPLIERS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12, "%": 0.01}
 _WORDS = {"thousand": "k", "million": "m", "billion": "b", "trillion": "t"}
 _DIGITS = r"\s*((?:\d{1,3}(?:[, ]\d{3})+|\d+(?:_\d+)*)(?:\.\d*)?|\.\d+)(e[+-]?\d{1,3})?\s*"
 _PREFIXES = "kmgt"
@@ -15,7 +15,7 @@ _PREFIXES = "kmgt"
 def quantity(name: str, given: Number, example: str, least: float = 1, most: float = 1e18) -> float:
     value = given if isinstance(given, int | float) and not isinstance(given, bool) else math.nan
     if isinstance(given, str) and (found := re.fullmatch(_DIGITS + r"([a-z%]*)\s*", given.lower())):
-        value = _digits(found) * _SCALES.get(_WORDS.get(found[3], found[3]), math.nan)
+        value = _digits(found) * _MULTIPLIERS.get(_WORDS.get(found[3], found[3]), math.nan)
     if not least <= value <= most:
         raise InputError(f"{name} should be a number from {least:g} to {most:g}, such as {example}; not {given!r}.")
     return float(value)

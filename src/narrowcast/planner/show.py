@@ -80,7 +80,8 @@ def _memory(row: Estimate, question: Question) -> list[str]:
     elif row.fits is not None:
         need = f"{fewest:,} GPUs at least" if fewest else "tensor or pipeline parallelism, which narrowcast lacks"
         lines += [f"It does NOT fit at that microbatch. It needs {need}."]
-        lines += [f"A microbatch of {largest['recompute']:,} would, with recomputation."] * bool(largest["recompute"])
+        if largest["recompute"]:
+            lines += [f"A microbatch of {largest['recompute']:,} would, with recomputation."]
     return lines
 
 
@@ -101,32 +102,30 @@ def _traffic(row: Estimate) -> list[str]:
 
 
 def _comparison(rows: Sequence[Estimate]) -> str:
-    header = ["GPU", "recipe", "speedup", "GPU-days", "ideal", "GPUs", "nodes", "days", "tokens a day"]
-    header += ["rent $", "$ for 1B", "own $", "own pays if busy", "kWh", "fits"]
-    return table(
-        header,
-        (
-            [
-                *(
-                    r.gpu,
-                    r.linear,
-                    f"{r.speedup:.2f}×",
-                    _n(r.gpu_days),
-                    _n(r.gpu_days_ideal),
-                    f"{r.gpus:,}",
-                    f"{r.nodes:,}",
-                ),
-                *(
-                    _n(r.days),
-                    short(r.tokens_a_day),
-                    *(_n(r.cost[key]) for key in ("rent", "rent_a_billion_tokens", "own")),
-                ),
-                "-" if (busy := r.cost["own_pays_above"]) is None else f"{busy:.0%}" if busy <= 1 else "never",
-                *(_n(r.cost["kwh"]), {True: "yes", False: "NO", None: "-"}[r.fits]),
-            ]
-            for r in rows
-        ),
-    )
+    cells = [_cells(row) for row in rows]
+    return table(list(cells[0]), (list(row.values()) for row in cells))
+
+
+def _cells(row: Estimate) -> dict[str, str]:
+    """By heading."""
+    busy = row.cost["own_pays_above"]
+    return {
+        "GPU": row.gpu,
+        "recipe": row.linear,
+        "speedup": f"{row.speedup:.2f}×",
+        "GPU-days": _n(row.gpu_days),
+        "ideal": _n(row.gpu_days_ideal),
+        "GPUs": f"{row.gpus:,}",
+        "nodes": f"{row.nodes:,}",
+        "days": _n(row.days),
+        "tokens a day": short(row.tokens_a_day),
+        "rent $": _n(row.cost["rent"]),
+        "$ for 1B": _n(row.cost["rent_a_billion_tokens"]),
+        "own $": _n(row.cost["own"]),
+        "own pays if busy": "-" if busy is None else f"{busy:.0%}" if busy <= 1 else "never",
+        "kWh": _n(row.cost["kwh"]),
+        "fits": {True: "yes", False: "NO", None: "-"}[row.fits],
+    }
 
 
 def assumptions(question: Question, rows: Sequence[Estimate], chosen: Sequence[Offer], rated: bool) -> list[str]:
@@ -137,9 +136,7 @@ def assumptions(question: Question, rows: Sequence[Estimate], chosen: Sequence[O
         f"vocabulary {shape.vocab:,}.",
         f"A step is {question.accumulation} × {model.microbatch} × {model.sequence:,} tokens on each GPU, with BF16 "
         f"attention. Moments are {levers.moments}, weights {levers.weights} and activations {levers.activations}.",
-    ]
-    lines += [
-        "Each GPU casts every weight for each microbatch, so a small microbatch gains less, above all in a mixture."
+        "Each GPU casts every weight for each microbatch, so a small microbatch gains less, above all in a mixture.",
     ]
     for offer in chosen:
         gpu, row = offer.gpu, next(row for row in rows if row.gpu == offer.gpu.name)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from narrowcast.contract.bodies import VOCABS
 from narrowcast.contract.layers import merge
 from narrowcast.contract.layout import matmul_weights, parameter_count
 from narrowcast.contract.request import Request
-from narrowcast.contract.settings import Shape
+from narrowcast.contract.settings import Shape, Values
 from narrowcast.errors import InputError, first_line
 from narrowcast.hardware import Device
 from narrowcast.models.hub import find_config
@@ -36,8 +36,13 @@ class Workload:
     """A pretrained model makes a microbatch's all at once, and a body does not."""
 
     @classmethod
-    def of(cls, shape: Shape, origin: str, **defaults: Any) -> "Workload":
-        return cls(shape, *_counts(shape), origin, **defaults)
+    def of(cls, shape: Shape, origin: str) -> "Workload":
+        return cls(shape, *_counts(shape), origin)
+
+    def run_as(self, settings: Values, linear: str) -> "Workload":
+        """With the batch of a run that has these settings."""
+        sequence, microbatch, pretrained = settings["sequence"], settings["microbatch"], bool(settings.get("model"))
+        return replace(self, sequence=sequence, microbatch=microbatch, linear=linear, whole_logits=pretrained)
 
 
 @cache
@@ -49,8 +54,8 @@ def _counts(shape: Shape) -> tuple[int, int]:
 
 def of_a_body(body: str, size: str) -> Workload:
     merged = merge(Request({"body": body, "size": size}), Device("cpu", "", bf16=False))
-    defaults = {key: merged.values[key] for key in ("sequence", "microbatch", "linear")}
-    return Workload.of(merged.shape(VOCABS[size]), f"the {body} body, {size}", **defaults)
+    workload = Workload.of(merged.shape(VOCABS[size]), f"the {body} body, {size}")
+    return workload.run_as(merged.values, merged.values["linear"])
 
 
 def of_a_config(name: str) -> Workload:
@@ -71,9 +76,8 @@ def of_a_config(name: str) -> Workload:
     experts = field("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", default=0)
     ungated = config.get("model_type") in _UNGATED
     try:
-        mlp = field(
-            *["moe_intermediate_size"] * bool(experts), "intermediate_size", "ffn_dim", "n_inner", default=4 * width
-        )
+        of_an_expert = ["moe_intermediate_size"] if experts else []
+        mlp = field(*of_an_expert, "intermediate_size", "ffn_dim", "n_inner", default=4 * width)
         shape = Shape(
             layers=layers,
             width=width,
@@ -97,7 +101,7 @@ def of_a_config(name: str) -> Workload:
         key for key, value in config.items() if value and re.search(_UNEVEN, key) and value != _EVEN.get(key)
     ]:
         origin += f", MISCOUNTED by leaving out {', '.join(ignored)} (give its true --params and --active too)"
-    return Workload.of(shape, origin, sequence=max(min(positions, Workload.sequence), 1), whole_logits=True)
+    return replace(Workload.of(shape, origin), sequence=max(min(positions, Workload.sequence), 1), whole_logits=True)
 
 
 def of_counts(parameters: int, active: int | None) -> Workload:
