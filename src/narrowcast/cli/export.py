@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from narrowcast.cli.options import DeviceName, Json, Run, answer
+from narrowcast.cli.options import DeviceName, Json, Run, answer, in_use
 from narrowcast.errors import InputError, one_of
 from narrowcast.text import user_path
 
@@ -26,7 +26,7 @@ def export(
     if one_of("weights", weights, ("bf16", "fp8")) == "bf16" and all_sites:
         raise InputError("--all-sites says which sites become FP8. Add --weights fp8.")
     folder = user_path(out or f"{source.path.resolve()}-{weights}")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if in_use(folder):
         raise InputError(f"{folder} is in use. An export needs an empty folder: choose another --out.")
     from narrowcast.train.export.folder import export_run
 

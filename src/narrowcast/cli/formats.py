@@ -3,8 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from narrowcast.cli.options import Json, answer, write_output
-from narrowcast.errors import InputError
+from narrowcast.cli.options import Json, answer, check_png, write_output
 from narrowcast.report.formats import as_text, format_rows
 
 
@@ -14,8 +13,7 @@ def formats(
 ) -> None:
     """Show each format's range and precision. The plot gives relative error against magnitude, scaled and not."""
     if plot is not None:
-        if plot.suffix.lower() != ".png":
-            raise InputError(f"The plot is a PNG, so {plot} should end in .png.")
+        check_png(plot)
         from narrowcast.measure.headroom import MAGNITUDES, relative_errors
         from narrowcast.report import plots
 

@@ -33,9 +33,18 @@ def output_folder(request: Request, kind: str) -> Path:
     from narrowcast.run.folder import fresh_folder
 
     folder = user_path(request.asked("out", None) or fresh_folder(kind).path)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if in_use(folder):
         raise InputError(f"{folder} is in use, and this needs an empty folder. Choose another --out.")
     return folder
+
+
+def in_use(folder: Path) -> bool:
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+
+
+def check_png(plot: Path) -> None:
+    if plot.suffix.lower() != ".png":
+        raise InputError(f"The plot is a PNG, so {plot} should end in .png.")
 
 
 def write_output(path: Path, content: bytes) -> str:

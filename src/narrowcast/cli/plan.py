@@ -3,8 +3,7 @@ from typing import Annotated
 
 from typer import Option
 
-from narrowcast.cli.options import DEFAULT_LEDGER, Json, LedgerPath, answer
-from narrowcast.errors import InputError
+from narrowcast.cli.options import DEFAULT_LEDGER, Json, LedgerPath, answer, check_png
 from narrowcast.gpus import GPUS
 from narrowcast.planner.plan import plan as make_plan
 
@@ -42,8 +41,7 @@ def plan(
     """Estimate the GPUs, days, memory, dollars and energy that a run needs, and what each precision buys."""
     found = make_plan(**{name: value for name, value in locals().items() if name not in ("plot", "as_json")})
     if plot is not None:
-        if plot.suffix.lower() != ".png":
-            raise InputError(f"The plot is a PNG, so {plot} should end in .png.")
+        check_png(plot)
         plot.parent.mkdir(parents=True, exist_ok=True)
         found.plot(plot)
     answer(as_json, found.as_json(), found.report())

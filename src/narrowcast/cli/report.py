@@ -5,7 +5,7 @@ from typer import Argument, Option
 
 from narrowcast.cli.options import DEFAULT_LEDGER, Json, LedgerPath, answer, write_output
 from narrowcast.errors import InputError
-from narrowcast.evidence.ledger import Ledger, read_record
+from narrowcast.evidence.ledger import RECORD_FILE, Ledger, read_record
 from narrowcast.evidence.record import Evidence
 
 
@@ -28,11 +28,8 @@ def report(
     runs: list[RunFolder] = []
     records: list[Evidence] = []
     for target in map(Path, targets):
-        if (
-            kept := [target]
-            if target.is_file()
-            else [*target.glob("record.json"), *sorted(target.glob("*/record.json"))]
-        ):
+        kept = [target] if target.is_file() else [*target.glob(RECORD_FILE), *sorted(target.glob(f"*/{RECORD_FILE}"))]
+        if kept:
             records += map(read_record, kept)
         elif target.is_dir() or len(target.parts) > 1:
             runs.append(RunFolder(target))
@@ -41,7 +38,7 @@ def report(
     sections = [*(section for record in records for section in page.of_ablation(record)), *page.of_runs(runs)]
     write_output(out, page.render(sections).encode(errors="replace"))
     plots = [plot for section in sections for plot in section.plots]
-    saved = (
-        [write_output(png / f"{n:02d}-{name}.png", image) for n, (name, image) in enumerate(plots, 1)] if png else []
-    )
+    saved = []
+    if png is not None:
+        saved = [write_output(png / f"{n:02d}-{name}.png", image) for n, (name, image) in enumerate(plots, 1)]
     answer(as_json, {"out": str(out), "plots": saved}, "\n".join(f"Wrote {path}" for path in (out, *saved)))

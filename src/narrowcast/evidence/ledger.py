@@ -18,6 +18,8 @@ from narrowcast.evidence.record import Evidence
 from narrowcast.storage import read_document, sync, write_document
 
 T = TypeVar("T")
+RECORD_FILE = "record.json"
+"""The copy that an ablation keeps in its own folder."""
 
 
 def now() -> str:
@@ -95,7 +97,7 @@ def read_record(path: Path) -> Evidence:
         record = Evidence.model_validate(read_document(path))
     except ValidationError:
         raise CheckError(f"{path} is not an evidence record.") from None
-    if path.stem not in (record.id, "record"):
+    if path.stem not in (record.id, Path(RECORD_FILE).stem):
         raise CheckError(f"{path} holds the record {record.id}. Give it that name again.")
     return record
 

@@ -21,6 +21,12 @@ from narrowcast.train.process import engine
 from narrowcast.train.start import open_run
 
 
+def built_on(record: Evidence, promoted: list[Evidence]) -> list[Evidence]:
+    """The promotions before the record's own, or all if it has none."""
+    places = [place for place, other in enumerate(promoted) if other.id == record.id]
+    return promoted[: max(places, default=None)]
+
+
 def why_stale(record: Evidence, promoted: list[Evidence]) -> str:
     """What differs between the record's conditions and the same request's now, after these promotions."""
     try:

@@ -26,14 +26,14 @@ class Measured:
 def measured(source: str | Path, ledger: str | Path) -> Measured:
     """`source` is a run's folder, an ablation's folder or file, or a record's id."""
     # These take longer to import than a whole plan without them.
-    from narrowcast.evidence.ledger import Ledger, read_record
+    from narrowcast.evidence.ledger import RECORD_FILE, Ledger, read_record
     from narrowcast.run.folder import RunFolder
 
     path = user_path(source)
     if not path.exists():
         return _of_a_record(Ledger(user_path(ledger)).find(str(source)))
-    if path.is_file() or (path / "record.json").exists():
-        return _of_a_record(read_record(path if path.is_file() else path / "record.json"))
+    if path.is_file() or (path / RECORD_FILE).exists():
+        return _of_a_record(read_record(path if path.is_file() else path / RECORD_FILE))
     run = RunFolder(path)
     record = run.record()
     contract, first = record.contract, max((reshard.step for reshard in record.reshards), default=0)

@@ -1,14 +1,15 @@
 """An ablation's record as tables."""
 
-from narrowcast.evidence.record import Evidence, Interval
+from narrowcast.evidence.record import Candidate, Evidence, Interval
 from narrowcast.tables import table
 
 Table = tuple[list[str], list[list[str]]]
 
 
-def labels(record: Evidence) -> list[str]:
-    """The candidates' names, numbered if one repeats."""
-    return [f"{name} #{n}" if record.names.count(name) > 1 else name for n, name in enumerate(record.names, 1)]
+def labelled(record: Evidence) -> list[tuple[str, Candidate]]:
+    """The candidates by their names, numbered if one repeats."""
+    numbered = enumerate(record.candidates, 1)
+    return [(f"{c.name} #{n}" if record.names.count(c.name) > 1 else c.name, c) for n, c in numbered]
 
 
 def _shown(value: float | None, form: str, unit: str = "") -> str:
@@ -23,7 +24,7 @@ def _ranged(interval: Interval | None, form: str, unit: str = "") -> str:
 
 def speed_table(record: Evidence) -> Table:
     rows = []
-    for number, (label, candidate) in enumerate(zip(labels(record), record.candidates, strict=True)):
+    for number, (label, candidate) in enumerate(labelled(record)):
         for tier in candidate.tiers:
             speedup = _ranged(Interval(value=tier.speedup, low=tier.low, high=tier.high), ".3f", "×")
             rows.append([label, str(tier.accumulation), f"{1e3 * tier.seconds:.1f}", speedup if number else "baseline"])
@@ -33,41 +34,31 @@ def speed_table(record: Evidence) -> Table:
 
 
 def quality_table(record: Evidence) -> Table:
-    header = [
-        "candidate",
-        "backend",
-        "val loss",
-        "gap",
-        "to baseline's loss",
-        "at equal loss",
-        "peak",
-        "J/token",
-        "valid",
-    ]
-    return header, [
+    header = ["candidate", "backend", "val loss", "gap", "to baseline's loss", "at equal loss", "peak", "J/token"]
+    return [*header, "valid"], [
         [
             label,
             c.backend,
             _shown(c.val_loss, ".4f"),
             _ranged(c.loss_gap, "+.2%") if number else "baseline",
-            "not reached"
-            if c.speedup_at_equal_loss and not c.seconds_to_baseline_loss
-            else _shown(c.seconds_to_baseline_loss, ",.1f", " s"),
+            _to_baseline_loss(c),
             _shown(c.speedup_at_equal_loss, ".3f", "×"),
             _shown(c.peak_memory_bytes and c.peak_memory_bytes / 1e6, ",.0f", " MB"),
             _shown(c.joules_per_token, ".3g"),
             "yes" if c.valid else "NO",
         ]
-        for number, (label, c) in enumerate(zip(labels(record), record.candidates, strict=True))
+        for number, (label, c) in enumerate(labelled(record))
     ]
+
+
+def _to_baseline_loss(candidate: Candidate) -> str:
+    if candidate.speedup_at_equal_loss and not candidate.seconds_to_baseline_loss:
+        return "not reached"
+    return _shown(candidate.seconds_to_baseline_loss, ",.1f", " s")
 
 
 def remarks(record: Evidence) -> list[str]:
-    found = [
-        f"{label} is not valid: {c.reason}."
-        for label, c in zip(labels(record), record.candidates, strict=True)
-        if c.reason
-    ]
+    found = [f"{label} is not valid: {c.reason}." for label, c in labelled(record) if c.reason]
     if any(candidate.backend == "emulated" for candidate in record.candidates):
         found.append("An emulated candidate's speed says nothing of its native speed.")
     return [*found, record.verdict]

@@ -49,7 +49,7 @@ def of_runs(runs: Sequence[RunFolder]) -> list[Section]:
 
 
 def of_ablation(record: Evidence) -> list[Section]:
-    named = list(zip(ablation.labels(record), record.candidates, strict=True))
+    named = ablation.labelled(record)
     summary = Section(f"Ablation {ablation.title(record)}", 2, ablation.remarks(record)[::-1])
     summary.tables += [("Speed", ablation.speed_table(record)), ("Quality and cost", ablation.quality_table(record))]
     summary.plot("speed", plots.speed_by_tier([(label, candidate.tiers) for label, candidate in named]))

@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from narrowcast.evidence.record import Tier
+from narrowcast.recipes import OPERANDS
 
 Rates = Mapping[str, Mapping[str, Mapping[str, float]]]
 Curve = tuple[Sequence[float], Sequence[float | None]]
 
-_OPERANDS = ("input", "weight", "grad")
 _LEAST_RATE = 1e-6
 
 
@@ -75,9 +75,9 @@ def rates_by_layer(rates: Rates) -> Figure:
     panels = figure.subplots(2, sharex=True)
     colours = matplotlib.colormaps["YlOrRd"].with_extremes(under="#f2f2f2")
     for axes, kind in zip(panels, ("underflow", "saturation"), strict=True):
-        worst = [[max(rates[site][kind].get(x, 0) for site in sites) for sites in layers.values()] for x in _OPERANDS]
+        worst = [[max(rates[site][kind].get(x, 0) for site in sites) for sites in layers.values()] for x in OPERANDS]
         image = axes.imshow(np.maximum(worst, _LEAST_RATE / 10), colours, LogNorm(_LEAST_RATE, 1), aspect="auto")
-        axes.set_yticks(range(len(_OPERANDS)), _OPERANDS)
+        axes.set_yticks(range(len(OPERANDS)), OPERANDS)
         axes.set_title(f"{kind}, at the last step sampled", loc="left", fontsize=10)
     shown = range(len(layers))[:: -(len(layers) // 24 + 1)]
     panels[1].set_xticks(shown, [list(layers)[index] for index in shown])
@@ -96,9 +96,9 @@ def sensitivity(errors: Mapping[str, Mapping[str, float]]) -> Figure:
             grid[kinds.index(kind), blocks.index(block)] = min(max(own[site], _LEAST_RATE), 1e3)
     figure = Figure(figsize=(7.5, min(0.9 + len(errors) * (0.5 + 0.2 * len(kinds)), 40)), layout="constrained")
     panels = figure.subplots(len(errors), sharex=True, squeeze=False)[:, 0]
-    scale = LogNorm(np.nanmin(grids), max(np.nanmax(grids), 2 * np.nanmin(grids)))
+    norm = LogNorm(np.nanmin(grids), max(np.nanmax(grids), 2 * np.nanmin(grids)))
     for axes, recipe, grid in zip(panels, errors, grids, strict=True):
-        image = axes.imshow(grid, "YlOrRd", scale, aspect="auto")
+        image = axes.imshow(grid, "YlOrRd", norm, aspect="auto")
         axes.set_yticks(range(len(kinds)), [kind[-40:] for kind in kinds], fontsize=8, parse_math=False)
         axes.set_title(recipe, loc="left", fontsize=10)
     shown = range(len(blocks))[:: len(blocks) // 24 + 1]

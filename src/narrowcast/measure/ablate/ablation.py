@@ -13,7 +13,7 @@ from narrowcast.contract.memory import available_memory, estimate_memory
 from narrowcast.contract.request import Request
 from narrowcast.errors import CheckError, InputError, first_line
 from narrowcast.evidence.conditions import ablate_command, conditions
-from narrowcast.evidence.ledger import Ledger, now
+from narrowcast.evidence.ledger import RECORD_FILE, Ledger, now
 from narrowcast.evidence.policy import USER_SOURCES
 from narrowcast.evidence.record import AXES, Evidence, Window
 from narrowcast.measure.ablate.design import Turn, turns
@@ -145,7 +145,7 @@ class Ablation:
             windows=windows,
         )
         try:
-            write_document(folder / "record.json", record.model_dump(mode="json"))
+            write_document(folder / RECORD_FILE, record.model_dump(mode="json"))
         finally:  # the ledger may be on a disk that still has room
             Ledger(user_path(first.control.ledger)).add(record)
         return record
