@@ -15,11 +15,12 @@ def resharded(stored: Contract, asked: Contract) -> Contract:
     as_before = any(
         (now.microbatch, now.accumulation) == (b.microbatch, b.accumulation) for b in (begun, stored.batching)
     )
-    if now.ranks == stored.ranks:
-        found = stored.batching if as_before else None
+    same_ranks = now.ranks == stored.ranks
+    if not same_ranks and now.windows == begun.windows:
+        found = now
+    elif as_before:
+        found = stored.batching if same_ranks else _dealt(begun, now.ranks)
     else:
-        found = now if now.windows == begun.windows else _dealt(begun, now.ranks) if as_before else None
-    if found is None:
         return asked
     schedule = asked.schedule.model_copy(update={"microbatch": found.microbatch, "accumulation": found.accumulation})
     return asked.model_copy(update={"schedule": schedule, "begun": None if found == begun else begun})

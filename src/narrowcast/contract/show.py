@@ -1,6 +1,7 @@
 """A contract as people read it, and as programs do."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -16,24 +17,30 @@ from narrowcast.tables import table
 
 def headline(contract: Contract) -> str:
     """The body and what it runs on, and any evidence behind that."""
-    linear = contract.precision.linear
-    backends = sorted({site.backend for site in contract.sites if site.recipe == linear}) or ["unused"]
-    rules = f", {len(contract.precision.rules)} rule(s)" if contract.precision.rules else ""
-    later = sorted(contract.precision.linear_from_stage.items())
-    rules += "".join(f", then {name} from step {contract.schedule.first_step(stage - 1)}" for stage, name in later)
-    state = {"moments": "fp32", "weights": "fp32", "activations": "wide", "guard": None}
-    lean = "".join(f", {key} {contract.settings[key]}" for key in state if contract.settings[key] != state[key])
-    where = contract.device.model + (
-        f", {contract.ranks} ranks under {contract.control.strategy}" * (contract.ranks > 1)
-    )
     name, parameters = contract.inputs.model or contract.body, parameter_count(contract.model)
+    ranks = f", {contract.ranks} ranks under {contract.control.strategy}" if contract.ranks > 1 else ""
     promoted = {k: source for k, source in contract.sources.items() if source.startswith(EVIDENCE) and k != "profile"}
-    return (
-        f"{name} ({contract.size}, {parameters:,} parameters) on {where}\n"
-        f"profile {contract.profile}: linears {linear} ({', '.join(backends)}){rules}, "
-        f"attention {contract.precision.attention} ({contract.attention_backend}){lean}"
-        + "".join(f"\n{key} {contract.settings[key]} is promoted, by {source}" for key, source in promoted.items())
+    return "\n".join(
+        [
+            f"{name} ({contract.size}, {parameters:,} parameters) on {contract.device.model}{ranks}",
+            f"profile {contract.profile}: {', '.join(_precision_in_brief(contract))}",
+            *(f"{key} {contract.settings[key]} is promoted, by {source}" for key, source in promoted.items()),
+        ]
     )
+
+
+def _precision_in_brief(contract: Contract) -> Iterator[str]:
+    precision = contract.precision
+    backends = sorted({site.backend for site in contract.sites if site.recipe == precision.linear}) or ["unused"]
+    yield f"linears {precision.linear} ({', '.join(backends)})"
+    if precision.rules:
+        yield f"{len(precision.rules)} rule(s)"
+    for stage, name in sorted(precision.linear_from_stage.items()):
+        yield f"then {name} from step {contract.schedule.first_step(stage - 1)}"
+    yield f"attention {precision.attention} ({contract.attention_backend})"
+    for key, usual in {"moments": "fp32", "weights": "fp32", "activations": "wide", "guard": None}.items():
+        if contract.settings[key] != usual:
+            yield f"{key} {contract.settings[key]}"
 
 
 def as_text(contract: Contract) -> str:

@@ -1,6 +1,6 @@
 """Auditing a run from its folder alone: the trace, and every checksum."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -85,9 +85,7 @@ def audit(run: RunFolder) -> Audit:
     if record is None:
         return Audit(Trace(dict.fromkeys(COLUMNS)), faults[:1], [])
 
-    verdicts = {checkpoint: checkpoint.fault(record.contract.identity) for checkpoint in run.checkpoints()}
-    # One that has gone since it was listed was pruned by the run itself.
-    verdicts = {checkpoint: fault for checkpoint, fault in verdicts.items() if checkpoint.folder.exists()}
+    verdicts = _verdicts(run, record.contract.identity)
     faults += filter(None, verdicts.values())
     good = [checkpoint for checkpoint, fault in verdicts.items() if fault is None]
     latest = max(good or verdicts, key=lambda checkpoint: checkpoint.step, default=None)
@@ -97,10 +95,8 @@ def audit(run: RunFolder) -> Audit:
     check = attempt(lambda: read_document(run.audit_file)) if run.audit_file.exists() or verdicts else None
     if check is None and not verdicts and not faults:
         faults.append("The run has not finished a step, so nothing has been observed.")
-    if check is not None and good and check["checkpoint"] > good[-1].step and not any(verdicts.values()):
-        faults.append(f"The checkpoint of step {check['checkpoint']} is missing.")
-    elif check is not None and not verdicts and check["checkpoint"]:
-        faults.append("The checkpoints are missing.")
+    if check is not None:
+        faults += _missing(check["checkpoint"], verdicts)
     moves = [Move(**move) for move in (check or {}).get("moves", [])]
     columns = {
         "requested": with_moves(record.requested, moves),
@@ -109,12 +105,30 @@ def audit(run: RunFolder) -> Audit:
         "persisted": attempt(lambda: persisted(run, latest, moves)),
     }
     notes = [f"Observed up to step {check['step']} of {record.contract.schedule.steps}."] if check else []
-    notes += [f"Verified {len(good)} of {len(verdicts)} checkpoint(s)."]
-    notes += [f"At step {move.step} the guard moved {move.site}: {move.reason}." for move in moves]
-    notes += [
-        f"After step {r.step} it went from {r.before} rank(s) to {r.after}, with the same global batch."
-        for r in record.reshards
-    ]
-    notes += [f"Descends from step {a.step} of {a.run} ({a.identity[:12]})." for a in record.lineage]
+    notes += [f"Verified {len(good)} of {len(verdicts)} checkpoint(s).", *_history(record, moves)]
     notes += [f"The run is not valid: {check['invalid']}."] if check and check["invalid"] else []
     return Audit(Trace(columns), list(dict.fromkeys(faults)), notes)
+
+
+def _verdicts(run: RunFolder, identity: str) -> dict[Checkpoint, str | None]:
+    """Each checkpoint's fault, oldest first. One that has gone since it was listed was pruned by the run itself."""
+    verdicts = {checkpoint: checkpoint.fault(identity) for checkpoint in run.checkpoints()}
+    return {checkpoint: fault for checkpoint, fault in verdicts.items() if checkpoint.folder.exists()}
+
+
+def _missing(saved: int, verdicts: Mapping[Checkpoint, str | None]) -> list[str]:
+    """`saved` is the step of the last checkpoint that the run says it wrote, or 0."""
+    if not verdicts:
+        return ["The checkpoints are missing."] if saved else []
+    if not any(verdicts.values()) and saved > max(checkpoint.step for checkpoint in verdicts):
+        return [f"The checkpoint of step {saved} is missing."]
+    return []
+
+
+def _history(record: Record, moves: Sequence[Move]) -> Iterator[str]:
+    for move in moves:
+        yield f"At step {move.step} the guard moved {move.site}: {move.reason}."
+    for r in record.reshards:
+        yield f"After step {r.step} it went from {r.before} rank(s) to {r.after}, with the same global batch."
+    for ancestor in record.lineage:
+        yield f"Descends from step {ancestor.step} of {ancestor.run} ({ancestor.identity[:12]})."

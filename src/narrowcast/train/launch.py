@@ -26,7 +26,7 @@ from narrowcast.models.hub import ModelFiles, check_transformers, find_model
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.run.inherit import check_fits_parent, check_unchanged, inheriting
-from narrowcast.run.record import Ancestor
+from narrowcast.run.record import Ancestor, Record
 from narrowcast.run.trace import Column, expected
 from narrowcast.text import user_path
 from narrowcast.train.process import engine
@@ -46,63 +46,62 @@ class Launch:
         return Feed(self.contract, self.corpus, self.staged, rank)
 
 
+@dataclass(frozen=True)
+class _Descent:
+    """What a run has from earlier ones."""
+
+    lineage: tuple[Ancestor, ...] = ()
+    weights: str | None = None
+    """The identity of those that it starts from."""
+    parent: Contract | None = None
+    """Only for a new run, which must fit it."""
+
+
 def prepare(request: Request, resumed: RunFolder | None = None, must_fit: bool = False, quiet: bool = False) -> Launch:
     """Whatever can be refused without the corpus is refused before it is tokenized."""
-    record = None if resumed is None else resumed.record()
-    parent, weights = None, None
-    lineage: tuple[Ancestor, ...] = ()
-    if resumed is not None and record is not None:
-        request = inheriting(request, resumed, record, resuming=True)
-        lineage, weights = record.lineage, record.contract.content.parent
-    named = request.asked("parent", None)
-    if named is not None and (record is None or named != record.contract.inputs.parent):
-        run, checkpoint = _find_parent(str(named))
-        parent, weights = run.record(), checkpoint.manifest["weights"]
-        if record is None:
-            request = inheriting(request, run, parent, resuming=False)
-            ancestor = Ancestor(run=str(run.path), step=checkpoint.step, identity=parent.contract.identity)
-            lineage = (ancestor, *parent.lineage)
-
+    stored = None
+    if resumed is None:
+        request, descent = _as_a_child(request)
+    else:
+        record = resumed.record()
+        request, stored = inheriting(request, resumed, record, resuming=True), record.contract
+        descent = _descent_on_resume(request, record)
     request, files = with_its_model(request)
-    if files is not None and not lineage:
-        weights = files.identity
+    weights = files.identity if files is not None and not descent.lineage else descent.weights
+
     device = find_device(str(request.asked("device", "auto")), request.local_rank)
     inputs = merge(request, device).group(Inputs)
     tokenizer = load_tokenizer(inputs.tokenizer)
     content = Content(dataset="", tokens=0, tokenizer=tokenizer.identity, vocab=tokenizer.vocab, parent=weights)
-    # A resume keeps its stored contract, whatever has been promoted since.
-    policy = (
-        find_policy(request, partial(resolve, request, device, content), engine()) if record is None else Policy([], [])
-    )
+    policy = Policy([], [])  # a resume keeps its stored contract, whatever has been promoted since
+    if stored is None:
+        policy = find_policy(request, partial(resolve, request, device, content), engine())
     for warning in [] if quiet else policy.warnings:
         say(f"Warning: {warning}")
     merged, draft = merge(request, device, policy.layers), resolve(request, device, content, policy.layers)
-    if parent is not None and record is None:
-        check_fits_parent(parent.contract, draft)
-        before, now = (contract.batching.windows[-1] for contract in (parent.contract, draft))
-        if parent.contract.ranks != draft.ranks and before != now and not quiet:
-            say(f"Its parent took {before} windows a step, on {parent.contract.ranks} rank(s). This run takes {now}.")
+    if descent.parent is not None:
+        check_fits_parent(descent.parent, draft)
+        if not quiet:
+            _note_another_batch(descent.parent, draft)
     if draft.ranks > 1 and device.is_gpu:
-        if draft.control.device not in ("auto", "cuda"):
-            raise InputError("Each rank takes a GPU of its own. Use --device cuda, and CUDA_VISIBLE_DEVICES to choose.")
-        find_device("cuda", 0 if request.ranks else draft.ranks - 1)
+        _check_a_gpu_each(request, draft)
     if must_fit:
-        check_fits(draft if record is None else resharded(record.contract, draft))
+        check_fits(draft if stored is None else resharded(stored, draft))
 
     corpus = open_corpus(inputs.data, inputs, tokenizer, draft.model.vocab)
     staged = {n: open_corpus(names, inputs, tokenizer, draft.model.vocab) for n, names in inputs.stage_data.items()}
     stages = {number: staged[number].identity for number in sorted(staged)}
     content = content.model_copy(update={"dataset": corpus.identity, "tokens": len(corpus.tokens), "stages": stages})
     contract = resolve(request, device, content, policy.layers)
-    if resumed is not None and record is not None:
-        contract = resharded(record.contract, contract)
-        check_unchanged(record.contract, contract, resumed)
-        contract = _relocated(moved(record.contract, device, contract.control), contract)
+    if resumed is not None and stored is not None:
+        contract = resharded(stored, contract)
+        check_unchanged(stored, contract, resumed)
+        contract = _relocated(moved(stored, device, contract.control), contract)
 
     # Straight from the request, so that a fault in the resolver, or after it, shows as a difference.
     shape, numerics = merged.shape(tokenizer.vocab), merged.group(Numerics)
     requested = expected(shape, numerics, merged.group(Adam), merged.group(Schedule), content)
-    launch = Launch(contract, requested, tokenizer, corpus, staged, lineage)
+    launch = Launch(contract, requested, tokenizer, corpus, staged, descent.lineage)
     launch.feed()  # which refuses a corpus that is too short
     return launch
 
@@ -133,6 +132,37 @@ def starting_weights(contract: Contract, source: Checkpoint | None) -> tuple[Map
 
 def parent_checkpoint(launch: Launch) -> Checkpoint | None:
     return RunFolder(Path(launch.lineage[0].run)).checkpoint(launch.lineage[0].step) if launch.lineage else None
+
+
+def _as_a_child(request: Request) -> tuple[Request, _Descent]:
+    """A new run's request, with the settings of its parent if it names one."""
+    if (named := request.asked("parent", None)) is None:
+        return request, _Descent()
+    run, checkpoint = _find_parent(str(named))
+    parent = run.record()
+    ancestor = Ancestor(run=str(run.path), step=checkpoint.step, identity=parent.contract.identity)
+    descent = _Descent((ancestor, *parent.lineage), checkpoint.manifest["weights"], parent.contract)
+    return inheriting(request, run, parent, resuming=False), descent
+
+
+def _descent_on_resume(request: Request, record: Record) -> _Descent:
+    """A parent under a new name is looked up: it may have moved, and other weights show as another contract."""
+    named = request.asked("parent", None)
+    if named is None or named == record.contract.inputs.parent:
+        return _Descent(record.lineage, record.contract.content.parent)
+    return _Descent(record.lineage, _find_parent(str(named))[1].manifest["weights"])
+
+
+def _note_another_batch(parent: Contract, child: Contract) -> None:
+    before, now = parent.batching.windows[-1], child.batching.windows[-1]
+    if parent.ranks != child.ranks and before != now:
+        say(f"Its parent took {before} windows a step, on {parent.ranks} rank(s). This run takes {now}.")
+
+
+def _check_a_gpu_each(request: Request, contract: Contract) -> None:
+    if contract.control.device not in ("auto", "cuda"):
+        raise InputError("Each rank takes a GPU of its own. Use --device cuda, and CUDA_VISIBLE_DEVICES to choose.")
+    find_device("cuda", 0 if request.ranks else contract.ranks - 1)  # which refuses a GPU that is not there
 
 
 def _relocated(stored: Contract, asked: Contract) -> Contract:
