@@ -29,6 +29,11 @@ def one_of(kind: str, name: object, choices: Collection[str]) -> str:
     raise InputError(f"Unknown {kind} {name!r}.{suggestion(name, choices)} Choose from: {', '.join(choices)}.")
 
 
+def cause_of(error: Exception) -> str:
+    """The system's words for a failed read or write, without its number and path."""
+    return getattr(error, "strerror", None) or first_line(error)
+
+
 def first_line(error: Exception) -> str:
     """Another library's error, short enough for a table."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -64,11 +64,18 @@ def read_document(path: Path, sealed: bool = True) -> dict[str, Any]:
         raise CheckError(str(error)) from None
     except (ValueError, RecursionError):
         raise CheckError(f"{path} is damaged: it is not valid JSON.") from None
-    if not isinstance(document, dict) or (document.pop("sha256", None) != digest(document) and sealed):
+    checksum = document.pop("sha256", None) if isinstance(document, dict) else None
+    if not isinstance(document, dict) or (sealed and checksum != digest(document)):
         raise CheckError(f"{path} is damaged or was edited: it does not match its own checksum.")
     if (version := document.pop("format", None)) != FORMAT and sealed:
         raise InputError(f"{path} has format {version}, and this narrowcast reads format {FORMAT}. Upgrade narrowcast.")
     return document
+
+
+def seal(path: Path) -> dict[str, Any]:
+    """Wait until a file is on the disk, and return its entry for a manifest."""
+    sync(path)
+    return {"bytes": path.stat().st_size, "sha256": file_digest(path)}
 
 
 def sync(path: Path) -> None:

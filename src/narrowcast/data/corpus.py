@@ -54,9 +54,8 @@ class Corpus:
     def witness(self, start: int, end: int) -> None:
         """Take the checksums of the blocks that hold these tokens, as they are now."""
         for block in range(start // BLOCK, (end - 1) // BLOCK + 1):
-            if (found := _checksum(self.tokens[block * BLOCK : (block + 1) * BLOCK])) != self._checksums[
-                block
-            ].tobytes():
+            found = _checksum(self.tokens[block * BLOCK : (block + 1) * BLOCK])
+            if found != self._checksums[block].tobytes():
                 self._changed[block] = found
                 (self.folder / MANIFEST).unlink(missing_ok=True)  # so that the next run tokenizes it again
 

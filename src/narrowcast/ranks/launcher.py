@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from narrowcast.errors import CheckError, InputError, NarrowcastError
+from narrowcast.ranks.interrupts import on_interrupt
 from narrowcast.ranks.join import Job, RankLostError, Seat, as_a_rank
 from narrowcast.ranks.world import ALONE
 
@@ -81,11 +82,9 @@ def _watch(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> dic
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, pass_on) for number in numbers}
     sent: dict[int, Any] = {}
     deadline = None
-    try:
+    with on_interrupt(pass_on):
         while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in sent]:
             if not (ready := wait(waiting, None if deadline is None else max(deadline - time.monotonic(), 0))):
                 break
@@ -96,21 +95,22 @@ def _watch(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> dic
                 # Rank 0 has the result, and may have more to write than the others.
                 if deadline is None and (rank == 0 or sent[rank] is None or isinstance(sent[rank], BaseException)):
                     deadline = time.monotonic() + _GRACE_SECONDS
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
     return sent
 
 
 def _outcome(processes: Sequence[BaseProcess], sent: dict[int, Any]) -> Any:
     """Rank 0's result, or else the failure that caused the others."""
-    for rank in (rank for rank, word in sent.items() if word is None):
-        processes[rank].join(_GRACE_SECONDS)
-        status = processes[rank].exitcode or 0
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "failed"
-        how += ", as NCCL does when another rank hangs" * (status == -signal.SIGABRT)
-        raise CheckError(f"Rank {rank} {how}, so the job has stopped. Any checkpoints are intact.")
-    errors = [word for word in sent.values() if isinstance(word, BaseException)]
-    for error in sorted(errors, key=lambda error: isinstance(error, RankLostError)):
-        raise error
+    if silent := [rank for rank, word in sent.items() if word is None]:
+        how = _how_it_ended(processes[silent[0]])
+        raise CheckError(f"Rank {silent[0]} {how}, so the job has stopped. Any checkpoints are intact.")
+    if errors := [word for word in sent.values() if isinstance(word, BaseException)]:
+        raise min(errors, key=lambda error: isinstance(error, RankLostError))
     return sent[0]
+
+
+def _how_it_ended(process: BaseProcess) -> str:
+    process.join(_GRACE_SECONDS)
+    if (status := process.exitcode or 0) >= 0:
+        return "failed"
+    hint = ", as NCCL does when another rank hangs" if status == -signal.SIGABRT else ""
+    return f"was killed by {signal.Signals(-status).name}{hint}"

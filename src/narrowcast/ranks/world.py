@@ -13,6 +13,11 @@ from safetensors import SafetensorError
 from narrowcast.errors import CheckError, InputError, NarrowcastError
 
 T = TypeVar("T")
+_ERRORS: dict[str, Callable[[str], Exception]] = {
+    "input": InputError,
+    "check": CheckError,
+    "file": lambda message: OSError(None, message),
+}
 
 
 @dataclass(frozen=True)
@@ -60,10 +65,10 @@ class World:
         except (NarrowcastError, OSError, SafetensorError) as error:
             kind = "input" if isinstance(error, InputError) else "check" if isinstance(error, CheckError) else "file"
             failure = [kind, getattr(error, "strerror", None) or str(error)]
-        failures = self.share(failure)
-        for rank, (kind, message) in ((rank, failure) for rank, failure in enumerate(failures) if failure):
-            message = message if rank == 0 else f"On rank {rank}: {message}"
-            raise OSError(None, message) if kind == "file" else (InputError if kind == "input" else CheckError)(message)
+        for rank, theirs in enumerate(self.share(failure)):
+            if theirs is not None:
+                kind, message = theirs
+                raise _ERRORS[kind](message if rank == 0 else f"On rank {rank}: {message}")
         return result
 
     def first(self, work: Callable[[], T]) -> T:

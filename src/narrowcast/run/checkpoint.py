@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from narrowcast.errors import CheckError
-from narrowcast.storage import file_digest, read_document, sync, write_document
+from narrowcast.storage import file_digest, read_document, seal, sync, write_document
 
 MANIFEST = "manifest.json"
 PREFIX = "step-"
@@ -71,9 +71,3 @@ class Checkpoint:
     def delete(self) -> None:
         """It loses its name first, so that no half of one is ever taken for a checkpoint."""
         shutil.rmtree(self.folder.rename(self.partial.folder))
-
-
-def seal(path: Path) -> dict[str, Any]:
-    """Wait until a file is on the disk, and return its entry for a manifest."""
-    sync(path)
-    return {"bytes": path.stat().st_size, "sha256": file_digest(path)}

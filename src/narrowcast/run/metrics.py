@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from narrowcast.storage import FORMAT, file_digest, sync, to_json, write_whole
+from narrowcast.storage import FORMAT, seal, to_json, write_whole
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,15 @@ class Metrics:
 
     def seal(self) -> dict[str, Any]:
         """Make the lines so far durable, and return what a manifest needs to vouch for them."""
-        sync(self.path)
-        return {"bytes": self.path.stat().st_size, "sha256": file_digest(self.path)}
+        return seal(self.path)
 
-    def starts_as_sealed(self, seal: dict[str, Any]) -> bool:
-        digest, left = hashlib.sha256(), seal["bytes"]
+    def starts_as_sealed(self, entry: dict[str, Any]) -> bool:
+        digest, left = hashlib.sha256(), entry["bytes"]
         for line in self._raw_lines():
             if left > 0:
                 digest.update(line)
                 left -= len(line)
-        return digest.hexdigest() == seal["sha256"]
+        return digest.hexdigest() == entry["sha256"]
 
     def steps(self) -> Iterator[tuple[int, dict[str, Any]]]:
         """The lines that can be read. A kill may have cut the last one short."""

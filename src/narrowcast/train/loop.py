@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.request import Request
-from narrowcast.errors import CheckError, first_line
+from narrowcast.errors import CheckError, cause_of, first_line
 from narrowcast.messages import say
 from narrowcast.ranks.join import Job
 from narrowcast.ranks.launcher import run_job
@@ -60,20 +60,21 @@ def _work(run: RunFolder, resume: bool, request: Request, world: World) -> Outco
     if request.asked("out", None) is None:  # then each rank has made up a name of its own
         run = RunFolder(Path(world.first(lambda: str(run.path))))
     with claimed(run, resume, world):
-        return _guarded(request, run, resume, world)
+        return _explaining_failures(request, run, resume, world)
 
 
-def _guarded(request: Request, run: RunFolder, resume: bool, world: World) -> Outcome:
+def _explaining_failures(request: Request, run: RunFolder, resume: bool, world: World) -> Outcome:
     try:
         return _loop(open_run(request, run, resume, world))
     except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
+        cause = cause_of(error)
         full = any(os.strerror(number) in cause for number in (errno.ENOSPC, errno.EDQUOT))
         fix = "The disk is full: free some space" if full else "Mend that"
         raise CheckError(f"Cannot write to {run.path}: {cause}. {fix}{_way_on(run)}") from None
     except torch.OutOfMemoryError as error:
         fix = "Add --recompute or, in a new run, lower --microbatch"
-        fix += ". If it was in the check of the sites' health, use --set health_every=0" * (world.size > 1)
+        if world.size > 1:
+            fix += ". If it was in the check of the sites' health, use --set health_every=0"
         raise CheckError(f"The device ran out of memory: {first_line(error)[:200]} {fix}.") from None
 
 
@@ -102,7 +103,7 @@ def _loop(trainer: Trainer) -> Outcome:
             if "fault" in line:
                 say(f"Step {step} was not finite, and was skipped. See {line['fault']}.")
 
-            asked = int(trainer.world.largest(stop.signal or 0)[0]) or None  # a signal to one rank stops them all
+            asked = stop.on_any_rank(trainer.world)
             ending = step == last or asked is not None
             # An invalid state is not saved: it would push a good checkpoint out.
             save = not trainer.invalid and (ending or _due(step, control.checkpoint_every))
@@ -114,7 +115,9 @@ def _loop(trainer: Trainer) -> Outcome:
     progress = trainer.state.progress
     finished = progress.step == schedule.steps
     signal = None if finished or trainer.invalid else asked
-    val_loss = line["val_loss"] if "val_loss" in line else None if signal else trainer.validate()
+    val_loss = line.get("val_loss")
+    if val_loss is None and signal is None:
+        val_loss = trainer.validate()
     return Outcome(
         identity=trainer.contract.identity,
         out=str(run.path),

@@ -3,9 +3,10 @@
 from typing import Any
 
 from narrowcast.optim.adamw import MOMENTS
-from narrowcast.run.checkpoint import Checkpoint, seal
+from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.record import Record
 from narrowcast.shards import share_of
+from narrowcast.storage import seal
 from narrowcast.train.state import TrainState
 from narrowcast.train.weights import Part, weights_digest, write_tensors
 

@@ -1,11 +1,13 @@
 """Ctrl-C and SIGTERM ask a run to stop. It finishes its step and saves first."""
 
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+from narrowcast.ranks.interrupts import on_interrupt
+from narrowcast.ranks.world import World
 
 _ECHO_SECONDS = 1.0
 """A wrapper such as make passes on a Ctrl-C that the terminal has also delivered. That is not a second one."""
@@ -22,14 +24,13 @@ class Stop:
         elif number == signal.SIGINT and time.monotonic() - self.at > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
+    def on_any_rank(self, world: World) -> int | None:
+        """A signal to one rank stops them all."""
+        return int(world.largest(self.signal or 0)[0]) or None
+
 
 @contextmanager
 def stop_requests() -> Iterator[Stop]:
     stop = Stop()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, stop.ask) for number in numbers}
-    try:
+    with on_interrupt(stop.ask):
         yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -118,7 +118,7 @@ class Ablation:
         first, report = self.contracts[0], occasionally()
         for seed, runners in zip(self.seeds, zip(*runs, strict=True), strict=True):
             for turn in turns(first.schedule, len(runners), first.validity.evidence_after, self.swapping):
-                if asked := int(world.largest(stop.signal or 0)[0]):
+                if asked := stop.on_any_rank(world):
                     stop.signal = asked
                     return False
                 seconds = {index: runners[index].take(turn.steps, self.swapping) for index in turn.order}

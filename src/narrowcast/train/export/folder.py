@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from narrowcast.contract.request import Request
 from narrowcast.data.feed import Feed
-from narrowcast.errors import CheckError, InputError, first_line
+from narrowcast.errors import CheckError, InputError, cause_of, first_line
 from narrowcast.models.base import Model
 from narrowcast.models.hub import CONFIG, WEIGHTS
 from narrowcast.nn.attention import CausalAttention
@@ -65,7 +65,7 @@ def export_run(
     try:
         _write(run, stored, done, folder)
     except (OSError, SafetensorError) as error:
-        raise CheckError(f"Cannot write {folder}: {getattr(error, 'strerror', None) or first_line(error)}.") from None
+        raise CheckError(f"Cannot write {folder}: {cause_of(error)}.") from None
     return done
 
 
