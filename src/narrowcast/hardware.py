@@ -142,11 +142,11 @@ def support() -> dict[str, dict[str, str]]:
     """path → generation → how it runs, and whether it has."""
 
     def cell(path: str, generation: str, device: Device) -> str:
-        why_not = (
-            device.why_not_recipe(RECIPES[path]) if path in RECIPES else device.why_not_attention(ATTENTIONS[path])
-        )
-        return (
-            f"{'emulated' if why_not else 'native'}, {'run' if path in HAS_RUN_ON.get(generation, ()) else 'not run'}"
-        )
+        if path in RECIPES:
+            why_not = device.why_not_recipe(RECIPES[path])
+        else:
+            why_not = device.why_not_attention(ATTENTIONS[path])
+        has_run = path in HAS_RUN_ON.get(generation, ())
+        return f"{'emulated' if why_not else 'native'}, {'run' if has_run else 'not run'}"
 
     return {path: {name: cell(path, name, d) for name, d in GENERATIONS.items()} for path in (*RECIPES, *ATTENTIONS)}

@@ -31,7 +31,8 @@ def tune(
     if to_file and out.exists():
         raise InputError(f"{out} exists already. Choose another --out.")
     folder = output_folder(request.with_flags(out=None) if to_file else request, "tune")
-    path, named = out if to_file else folder / "tuned.toml", None if gpu is None else gpu_named(gpu)
+    path = out if to_file else folder / "tuned.toml"
+    named = None if gpu is None else gpu_named(gpu)
     from narrowcast.measure.tune import launch
     from narrowcast.measure.tune.subject import candidate_recipes
     from narrowcast.measure.tune.tune import Aim, tune_subject
@@ -44,7 +45,8 @@ def tune(
     del subject  # the ablation needs its memory
     if tuning.rules and confirm:
         own = {"candidates": candidates, "budget": budget, "gradient-budget": gradient_budget, "gpu": gpu}
-        words = [f"--{key}={value}" for key, value in own.items() if value is not None] + ["--ideal"] * ideal
+        words = [f"--{key}={value}" for key, value in own.items() if value is not None]
+        words += ["--ideal"] if ideal else []
         tuning, record = launch.confirm(request, tuning, folder, shlex.join([*command_words("tune", request), *words]))
 
     settings = (read_config(request.config) if request.config else {}) | request.flags

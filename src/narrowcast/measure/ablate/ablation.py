@@ -79,20 +79,9 @@ class Ablation:
     def run(self, folder: Path, stop: Stop, world: World = ALONE) -> Evidence:
         """However it ends, rank 0 puts what was measured into the ledger."""
         first = self.contracts[0]
-        runs = [
-            [
-                Runner(
-                    request.with_flags(seed=seed),
-                    RunFolder(folder / f"{n}-{name}-seed{seed}"),
-                    world,
-                )
-                for seed in self.seeds
-            ]
-            for n, (name, request) in enumerate(zip(self.names, self.requests, strict=True))
-        ]
-        say(
-            f"{first.inputs.model or first.body} ({first.size}) on {first.device.model}: {' against '.join(self.names)}"
-        )
+        runs = [self._runners(number, folder, world) for number in range(len(self.names))]
+        name, rivals = first.inputs.model or first.body, " against ".join(self.names)
+        say(f"{name} ({first.size}) on {first.device.model}: {rivals}")
         if self.swapping:
             say("The candidates do not fit in memory together, so each waits on the disk between its turns.")
         windows: list[Window] = []
@@ -102,16 +91,19 @@ class Ablation:
             try:
                 complete = self._measure(runs, windows, stop, world)
             except (Exception, KeyboardInterrupt) as error:
-                kept = (
-                    f" What was measured is in the record {self._keep(runs, windows, False, folder).id}."
-                    if windows and world.rank == 0
-                    else ""
-                )
+                kept = ""
+                if windows and world.rank == 0:
+                    kept = f" What was measured is in the record {self._keep(runs, windows, False, folder).id}."
                 if isinstance(error, OSError | torch.OutOfMemoryError):
                     raise CheckError(f"The ablation failed: {first_line(error)[:200]}.{kept}") from None
                 say(kept.strip())
                 raise
         return Evidence(**world.first(lambda: self._keep(runs, windows, complete, folder).model_dump(mode="json")))
+
+    def _runners(self, number: int, folder: Path, world: World) -> list[Runner]:
+        """One candidate's, a seed each."""
+        request, stem = self.requests[number], f"{number}-{self.names[number]}"
+        return [Runner(request.with_flags(seed=s), RunFolder(folder / f"{stem}-seed{s}"), world) for s in self.seeds]
 
     def _measure(self, runs: Sequence[Sequence[Runner]], windows: list[Window], stop: Stop, world: World) -> bool:
         """Whether it got to the end."""
@@ -122,7 +114,8 @@ class Ablation:
                     stop.signal = asked
                     return False
                 seconds = {index: runners[index].take(turn.steps, self.swapping) for index in turn.order}
-                windows += [window_of(turn, seed, seconds)] if turn.timed else []
+                if turn.timed:
+                    windows.append(window_of(turn, seed, seconds))
                 report(f"seed {seed}, step {turn.steps[-1]}/{first.schedule.steps}")
         return True
 

@@ -47,7 +47,14 @@ class Estimate:
 
     def ratio(self) -> Interval:
         """The same, for an estimate of a logarithm."""
-        return Interval(**{k: None if log is None else math.exp(min(log, 700)) for k, log in self.interval()})  # type: ignore[arg-type]
+        value, margin = _exp(self.mean), self.margin()
+        if math.isinf(margin):
+            return Interval(value=value, low=None, high=None)
+        return Interval(value=value, low=_exp(self.mean - margin), high=_exp(self.mean + margin))
+
+
+def _exp(log: float) -> float:
+    return math.exp(min(log, 700))  # beyond about that it overflows
 
 
 def step_seconds(windows: Sequence[Window], candidate: int) -> dict[int, float]:

@@ -34,8 +34,6 @@ def summarise(
     pace, whole = speed.step_seconds(windows, index), speed.overall(windows, index, 0, steps_by_tier(contract))
     ratios = {tier: estimate.ratio() for tier, estimate in speed.by_tier(windows, index, 0).items()}
     to_baseline, at_equal_loss = _at_equal_loss(index, contract, runs, windows) if gap and whole else (None, None)
-    lines = [line for runner in own for line in runner.lines]
-    energy = [line for line in lines if "joules_per_token" in line and line["step"] > contract.validity.evidence_after]
     return Candidate(
         name=name,
         backend=backend_of(axis, name, contract),
@@ -51,9 +49,7 @@ def summarise(
         seconds_to_baseline_loss=to_baseline,
         speedup_at_equal_loss=at_equal_loss,
         peak_memory_bytes=own[0].peak_memory,
-        joules_per_token=fmean([x["joules_per_token"] for x in energy], [x["tokens"] for x in energy])
-        if energy
-        else None,
+        joules_per_token=_joules_per_token(own, contract.validity.evidence_after),
         losses=[loss if math.isfinite(loss) else None for loss in _mean_curve(own)],
         sites=list(contract.sites),
         rates=next((line["sites"] for line in reversed(own[0].lines) if "sites" in line), {}),
@@ -82,6 +78,11 @@ def _gap(own: Seeds, other: Seeds) -> Interval | None:
     pairs = ((ours.val_loss, theirs.val_loss) for ours, theirs in zip(own, other, strict=True))
     gaps = [ours / theirs - 1 for ours, theirs in pairs if ours is not None and theirs]
     return speed.Estimate.of(gaps).interval() if len(gaps) == len(own) else None
+
+
+def _joules_per_token(own: Seeds, warm_up: int) -> float | None:
+    lines = [line for runner in own for line in runner.lines if "joules_per_token" in line and line["step"] > warm_up]
+    return fmean([x["joules_per_token"] for x in lines], [x["tokens"] for x in lines]) if lines else None
 
 
 def _mean_curve(own: Seeds) -> list[float]:

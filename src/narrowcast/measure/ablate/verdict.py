@@ -31,11 +31,14 @@ def decide(
         verdict = "No candidate is valid."
     elif winner is None and sum(valid) == 1:
         verdict = f"No winner: {names[valid.index(True)]} alone is valid, and it is not surely the fastest."
-    elif (itself := overall(windows, valid.index(True), valid.index(True), steps)) is None or math.isinf(
-        itself.margin()
-    ):
+    elif not _has_an_interval(windows, valid.index(True), steps):
         verdict = "No winner: a tier has too few timed steps for an interval. Raise --steps."
     return winner, " ".join([verdict, *filter(None, (_disagreement(names, windows, n) for n in everyone[1:]))])
+
+
+def _has_an_interval(windows: Sequence[Window], candidate: int, steps: Mapping[int, int]) -> bool:
+    against_itself = overall(windows, candidate, candidate, steps)
+    return against_itself is not None and not math.isinf(against_itself.margin())
 
 
 def _disagreement(names: Sequence[str], windows: Sequence[Window], candidate: int) -> str:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from narrowcast.errors import InputError
-from narrowcast.measure.tune.subject import Step, Subject, candidate_recipes, on_the_bench
+from narrowcast.measure.tune.subject import RAN_NO_SITE, Step, Subject, candidate_recipes, on_the_bench
 from narrowcast.messages import occasionally
 from narrowcast.nn.binding import Binding
 from narrowcast.quant.quantized import Quantized
@@ -106,7 +106,7 @@ def probe_subject(subject: Subject, wanted: Mapping[str, Sequence[Recipe]]) -> P
     loss, report, sites = subject.baseline[0], occasionally(), []
     idle = [name for name in wanted if not subject.layers[name].binding.tallies["output"].read()]
     if len(idle) == len(wanted):
-        raise InputError("step(model) ran none of the model's sites. It should call the model that it is given.")
+        raise InputError(RAN_NO_SITE)
     for number, name in enumerate(wanted, 1):
         if name not in idle:
             trials = {recipe.name: _try(subject, name, recipe) for recipe in wanted[name]}

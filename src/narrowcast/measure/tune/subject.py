@@ -22,6 +22,7 @@ from narrowcast.sites import Choice
 
 Step = Callable[[Any], Tensor]
 """Is given the model, and returns the loss of one batch: the same batch each time."""
+RAN_NO_SITE = "step(model) ran none of the model's sites. It should call the model that it is given."
 _REPEATABLE = 1e-4
 
 
@@ -66,7 +67,8 @@ class Subject:
             if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
                 raise InputError("step(model) should return the loss: one number, in a tensor that has a gradient.")
             loss.backward()
-            return loss.item(), [p.grad for p in [p for p in parameters if p.ndim > 1] or parameters]
+            matrices = [p for p in parameters if p.ndim > 1]
+            return loss.item(), [p.grad for p in matrices or parameters]
 
     def effect(self, bindings: Mapping[str, Binding]) -> Effect:
         (loss, gradients), (usual_loss, usual) = self.run(bindings), self.baseline

@@ -20,7 +20,7 @@ from narrowcast.measure.bench.timing import interleave
 from narrowcast.measure.tune import costs
 from narrowcast.measure.tune.choose import Option, choose
 from narrowcast.measure.tune.probe import probe_subject
-from narrowcast.measure.tune.subject import Effect, Step, Subject, candidate_recipes, on_the_bench
+from narrowcast.measure.tune.subject import RAN_NO_SITE, Effect, Step, Subject, candidate_recipes, on_the_bench
 from narrowcast.recipes import RECIPES, Recipe
 from narrowcast.storage import write_whole
 from narrowcast.tables import table
@@ -148,7 +148,7 @@ def tune_subject(subject: Subject, candidates: Sequence[Recipe] | None, aim: Aim
 
     seconds = costs.site_seconds(subject, list(recipes.values()), clock)
     if not seconds:
-        raise InputError("step(model) ran none of the model's sites. It should call the model that it is given.")
+        raise InputError(RAN_NO_SITE)
     sizes = {name: subject.layers[name].weight.numel() for name in subject.layers if name in seconds}
     sites = [
         Tuned(name, size, BF16.name, dict(zip(recipes, seconds[name], strict=True))) for name, size in sizes.items()
