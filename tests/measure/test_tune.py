@@ -9,6 +9,7 @@ from support import hf, oracle, small
 from torch import nn
 
 import narrowcast as nc
+from narrowcast.contract.request import read_rules
 from narrowcast.measure.tune import costs, tune
 from narrowcast.measure.tune.choose import Option, choose
 from narrowcast.report.plots import sensitivity
@@ -153,6 +154,13 @@ def test_measured_times_decide_and_the_whole_step_must_bear_them_out(monkeypatch
     found = nc.tune(model, step)
     assert (len(shapes), found.estimated) == (2, False)
     assert found.rules == ({"1": "fp8_delayed", "2": "fp8_delayed"} if step_speedup > 1 else {})
+
+
+def test_saving_keeps_the_recipes_of_the_settings_beside_those_of_the_rules(tmp_path):
+    earlier, own = (nc.recipe(name, "nvfp4", all={"rounding": "nearest"}) for name in ("earlier", "own"))
+    settings = {"rules": {"lm_head": "earlier"}, "recipes": {"earlier": earlier.definition}}
+    tune.Tuning({"*.up_proj": own}, [], True, "", "").save(tmp_path / "rules.toml", settings)
+    assert read_rules(tmp_path / "rules.toml") == {"lm_head": earlier, "*.up_proj": own}
 
 
 def test_a_tighter_budget_gives_a_safer_mix_and_convert_takes_it_or_its_file(tmp_path):

@@ -93,7 +93,8 @@ class Tuning:
         """As a config file for `train`, which `convert` takes as its `rules` too. `settings` go in it as well."""
         given = dict(settings or {})
         own = {rule.name: rule.definition for rule in self.rules.values() if isinstance(rule, Recipe)}
-        given |= {"recipes": own} if own else {}
+        if own:
+            given["recipes"] = given.get("recipes", {}) | own
         rules = given.get("rules", {}) | self._named_rules
         write_whole(Path(path), [f"# {self.basis}\n", as_toml(given | {"linear": BF16.name, "rules": rules})])
 
