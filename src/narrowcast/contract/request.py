@@ -82,7 +82,7 @@ def read_rules(path: Path) -> dict[str, Recipe]:
     values = read_config(path)
     rules, recipes = values.get("rules"), values.get("recipes", {})
     if not isinstance(rules, dict):
-        raise InputError(f"{path} has no [rules] table.")
+        raise InputError(f"{path} has no [rules] table. Add one, or give the file that tune wrote.")
     if any(isinstance(name, dict) for name in rules.values()):
         raise InputError(f'A rule in {path} has dots outside quotes. Write it as "layers.0.mlp" = "bf16".')
     if not isinstance(recipes, dict) or not all(isinstance(table, dict) for table in recipes.values()):

@@ -53,9 +53,9 @@ def _npy_header(file: IO[bytes], path: Path) -> tuple[np.dtype, int]:
         read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, by_columns, dtype = read(file)
     except ValueError:
-        raise InputError(f"{path} is not a .npy file: it has no valid header.") from None
+        raise InputError(f"{path} is not a .npy file: it has no valid header. For raw ids, name it .bin.") from None
     if dtype.kind not in "iu":
-        raise InputError(f"{path} holds {dtype}, and token ids are integers.")
+        raise InputError(f"{path} holds {dtype}, and token ids are integers. Save them as such.")
     if by_columns and math.prod(shape) not in shape:
         raise InputError(f"{path} is stored column by column. Save numpy.ascontiguousarray of it.")
     return dtype, math.prod(shape)

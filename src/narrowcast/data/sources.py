@@ -33,14 +33,14 @@ def find_sources(names: Sequence[str]) -> list[Source]:
         except OSError as error:
             raise InputError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
         if len(sources) == before:
-            raise InputError(f"{name} holds no files to train on.")
+            raise InputError(f"{name} holds no files to train on. To use a hidden file, or one in a run, name it.")
     return sources
 
 
 def _expand(name: str) -> Iterator[Source]:
     path = user_path(name)
     if not name.strip():
-        raise InputError("One of the names in data is empty.")
+        raise InputError("One of the names in data is empty. Give a file, a folder or a glob.")
     if path.is_file():
         yield Source(path, named=True)
     elif (path / MARKER).exists():
@@ -64,7 +64,7 @@ def _within(path: Path, above: frozenset[Path]) -> Iterator[Source]:
     if path.is_file():
         yield Source(path, named=False)
     elif not path.exists():
-        raise InputError(f"{path} is a link to a file that is gone.")
+        raise InputError(f"{path} is a link to a file that is gone. Mend the link, or remove it.")
     elif path.is_dir() and path.resolve() not in above and not (path / MARKER).exists():
         for child in sorted(path.iterdir()):
             if not child.name.startswith(".") and _wanted(child):

@@ -96,7 +96,9 @@ def read_record(path: Path) -> Evidence:
     try:
         record = Evidence.model_validate(read_document(path))
     except ValidationError:
-        raise CheckError(f"{path} is not an evidence record.") from None
+        raise CheckError(
+            f"{path} is not an evidence record. Give one that ablate wrote, and keep only those in a ledger."
+        ) from None
     if path.stem not in (record.id, Path(RECORD_FILE).stem):
         raise CheckError(f"{path} holds the record {record.id}. Give it that name again.")
     return record
@@ -105,7 +107,7 @@ def read_record(path: Path) -> Evidence:
 def _read_promotion(path: Path) -> tuple[str, str]:
     fields = read_document(path)
     if not {"created", "record"} <= set(fields):
-        raise CheckError(f"{path} is not a promotion.")
+        raise CheckError(f"{path} is not a promotion. Move it out of the ledger.")
     return str(fields["created"]), str(fields["record"])
 
 

@@ -182,7 +182,9 @@ def _find_parent(name: str) -> tuple[RunFolder, Checkpoint]:
     identity = run.record().contract.identity
     if path == run.path:
         if (checkpoint := run.last_good(identity)) is None:
-            raise InputError(f"{path} has no checkpoint to start from yet.")
+            raise InputError(
+                f"{path} has no checkpoint to start from yet. Wait for its first, or give another --parent."
+            )
         return run, checkpoint
     if Checkpoint(path) not in run.checkpoints():
         raise InputError(f"There is no checkpoint {path}. Give {run.path} for its latest.")

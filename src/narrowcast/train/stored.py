@@ -29,10 +29,10 @@ class Stored:
 def load(run: RunFolder, device: str) -> Stored:
     contract = moved(run.record().contract, find_device(device), Control(compile=False))
     if (checkpoint := run.last_good(contract.identity)) is None:
-        raise InputError(f"{run.path} has no checkpoint yet.")
+        raise InputError(f"{run.path} has no checkpoint yet. Wait for its first, or go on with train --resume.")
     tokenizer = load_tokenizer(run.tokenizer_name(contract.content.tokenizer))
     if tokenizer.identity != contract.content.tokenizer:
-        raise CheckError(f"{run.tokenizer_file} is not the tokenizer that this run trained with.")
+        raise CheckError(f"{run.tokenizer_file} is not the tokenizer that this run trained with. Restore that one.")
     set_up(torch.device(contract.device.name), deterministic=False)
     model = build(contract, Part(checkpoint, "model")).eval()
     model.moved = Guard.stored(checkpoint.manifest).moved

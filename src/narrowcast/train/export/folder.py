@@ -65,7 +65,7 @@ def export_run(
     try:
         _write(run, stored, done, folder)
     except (OSError, SafetensorError) as error:
-        raise CheckError(f"Cannot write {folder}: {cause_of(error)}.") from None
+        raise CheckError(f"Cannot write {folder}: {cause_of(error)}. Mend that, or choose another --out.") from None
     return done
 
 
