@@ -85,6 +85,7 @@ def casts_that_only_claim_fp8(state):
 
 def a_site_bypassed(state):
     group = down_proj(state)
+    state.model.blocks[1].mlp.down.only_group = lambda: None  # so that it is called as a module
     # In training only, so that the health check's own pass through the site must not count.
     group.forward = lambda x, ends: x @ group.weight.T if group.training else SiteGroup.forward(group, x, ends)
 

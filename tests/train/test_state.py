@@ -97,8 +97,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_leaves_nothing_behind(body, ba
     hit, clean = (TrainState(small.contract(body=body, warmup=0, final_lr=1)) for _ in range(2))
     for state in (hit, clean):
         state.step([small.batch(0)])
-    poison = hit.model.blocks[1].mlp_norm.register_forward_hook(
-        lambda _, __, out: out.index_fill(2, torch.tensor(3), bad)
+    poison = hit.model.blocks[1].mlp_norm.register_forward_pre_hook(
+        lambda _, given: given[0].index_fill(2, torch.tensor(3), bad)
     )
     assert hit.step([small.batch(1)]).skipped
     poison.remove()

@@ -18,8 +18,8 @@ def poison(monkeypatch):
 
         def poisoned(self, *arguments):
             build(self, *arguments)
-            self.model.blocks[1].mlp_norm.register_forward_hook(
-                lambda _, __, out: out * torch.inf if now[0] in steps and torch.is_grad_enabled() else out
+            self.model.blocks[1].mlp_norm.register_forward_pre_hook(
+                lambda _, given: given[0] * torch.inf if now[0] in steps and torch.is_grad_enabled() else None
             )
 
         monkeypatch.setattr(Feed, "training", lambda self, step: now.__setitem__(0, step) or training(self, step))
@@ -79,6 +79,12 @@ def test_rates_are_the_shares_worked_by_hand(either):
     weight[:16], weight[16:28], weight[28:31] = 0, 1e-4, 1000
     rates = inspect(state, [small.batch(0)]).rates()["model.layers.0.mlp.up_proj"]
     assert (rates["underflow"]["weight"], rates["saturation"]["weight"]) == (12 / 48, 3 / 48)
+
+
+def test_a_share_of_a_batch_shows_the_rates_of_the_whole():
+    state, batch = TrainState(small.contract(linear="fp8_naive")), small.batch(0, windows=32)
+    whole, part = (inspect(state, [batch], share).rates()["model.layers.0.mlp.up_proj"] for share in (1, 0.25))
+    assert 0.2 < whole["underflow"]["grad"] == pytest.approx(part["underflow"]["grad"], abs=0.03)
 
 
 def test_sampling_the_rates_changes_no_bit_and_shows_naive_fp8s_underflow(corpus, tmp_path):

@@ -3,6 +3,7 @@
 It is a pass of its own, uncompiled and in evaluation mode, so it leaves no trace on training.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,11 +15,13 @@ from torch import Tensor
 from narrowcast.data.windows import Batch
 from narrowcast.nn.precision import Bound
 from narrowcast.quant.quantized import Quantized
+from narrowcast.quant.scaling import amax_of
 from narrowcast.ranks.world import World
 from narrowcast.train.state import TrainState
 
 # A rate past which a site is a likely cause of divergence. Healthy runs stay far below both.
 _ALARMING = {"saturation": 0.01, "underflow": 0.5}
+_SLACK = 1 + 2**-20
 _WORDS = {"grad": "gradient"}
 
 
@@ -68,33 +71,48 @@ class Health:
 
     def watch(self, group: Bound, operand: str, x: Tensor, cast: Quantized | None) -> None:
         """Sites of a group share their input, and have a slice each of the rest."""
+        sites, word = group.binding.sites, _WORDS.get(operand, operand)
 
-        def by_site(tensor: Tensor) -> Iterable[Tensor]:
-            axis = -2 if operand == "weight" else -1
-            return [tensor] * len(group.widths) if operand == "input" else tensor.split(group.widths, axis)
+        def by_site(tensor: Tensor) -> list[int]:
+            """How many of its values are not zero."""
+            if operand == "input":
+                return [int(tensor.count_nonzero())] * len(sites)
+            return [int(part.count_nonzero()) for part in tensor.split(group.widths, -2 if operand == "weight" else -1)]
 
-        masks = {"not finite": ~x.isfinite(), "nonzero": x != 0}
-        cast = None if cast is None or cast.cast.hadamard else cast  # once rotated, no element stands for one value
-        if cast is not None:
-            masks |= {"underflow": masks["nonzero"] & (cast.elements.float() == 0), "saturation": saturated(x, cast)}
-        for kind, mask in masks.items():
-            for site, part in zip(group.binding.sites, by_site(mask), strict=True):
-                count = int(part.count_nonzero())
-                if cast is not None:
-                    self.counts[site.name, operand][kind] += count
-                if count and kind == "not finite" and self.first_not_finite is None:
-                    self.first_not_finite = f"{site.name}, whose {_WORDS.get(operand, operand)} is not finite"
+        amax = amax_of(x)
+        if self.first_not_finite is None and not amax.isfinite().all():
+            site = next(site for site, count in zip(sites, by_site(~x.isfinite()), strict=True) if count)
+            self.first_not_finite = f"{site.name}, whose {word} is not finite"
+        if cast is None or cast.cast.hadamard:  # once rotated, no element stands for one value
+            return
+        # A zero stays zero, so the others that are lost have underflowed.
+        kept = by_site(_magnitudes(cast.elements))
+        clipped = by_site(saturated(x, cast)) if _may_clip(amax, cast) else [0] * len(sites)
+        for site, nonzero, left, saturation in zip(sites, by_site(x), kept, clipped, strict=True):
+            self.counts[site.name, operand].update(
+                nonzero=nonzero, underflow=max(nonzero - left, 0), saturation=saturation
+            )
+
+
+def _magnitudes(elements: Tensor) -> Tensor:
+    """Zero just where they are. FP8 is slow to convert, so its bits stand in."""
+    return elements.view(torch.uint8) & 0x7F if elements.element_size() == 1 else elements
+
+
+def _may_clip(amax: Tensor, q: Quantized) -> bool:
+    """Under one scale, the amax tells."""
+    return q.cast.blocked or bool((amax > q.cast.element.max * _SLACK * (1 if q.scale is None else q.scale)).any())
 
 
 def saturated(x: Tensor, q: Quantized) -> Tensor:
     """Where the clamp cost more than rounding the scale explains."""
-    slack = 1 + (2**-4 if q.cast.scale.startswith("e4m3") else 2**-20)
+    slack = 1 + 2**-4 if q.cast.scale.startswith("e4m3") else _SLACK
     elements = q.elements.float()
     return (elements.abs() >= q.cast.element.max) & (x.abs().float() > q.dequantize().abs() * slack)
 
 
-def inspect(state: TrainState, batches: Iterable[Batch]) -> Health:
-    """Forward and backward over `batches`, as far as the first that is not finite."""
+def inspect(state: TrainState, batches: Iterable[Batch], share: float = 1.0) -> Health:
+    """Forward and backward over a `share` of each batch's windows, as far as the first batch that is not finite."""
     health, model = Health(), state.model
     groups = model.precision.layers
     for group in groups:
@@ -103,7 +121,9 @@ def inspect(state: TrainState, batches: Iterable[Batch]) -> Health:
     try:
         with torch.compiler.set_stance("force_eager"):
             for batch in batches:
-                model(state.to_device(batch), loss_scale=state.loss_scale)[1].backward()
+                part = batch[: math.ceil(share * len(batch))]
+                # Each token's gradient is then as large as in the whole batch, which the delayed scales were set by.
+                model(state.to_device(part), loss_scale=state.loss_scale * len(part) / len(batch))[1].backward()
                 if health.first_not_finite is not None and state.world.size == 1:  # ranks must keep in step
                     break
         sites = {site.name for site in model.precision.sites}

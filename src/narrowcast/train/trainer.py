@@ -26,6 +26,9 @@ from narrowcast.train.state import Progress, StepRecord, TrainState
 from narrowcast.train.validity import Course
 from narrowcast.train.weights import Part
 
+_HEALTH_SHARE = 0.25
+"""How much of a microbatch the routine look at the sites takes. The guard, which acts on what it sees, takes all."""
+
 
 class Trainer:
     """Goes on from the checkpoint `resumed`; or else begins, with the weights of `parent` if there is one."""
@@ -63,7 +66,7 @@ class Trainer:
         if control.health_every and (step in (1, self.contract.schedule.steps) or step % control.health_every == 0):
             # It needs more than a compiled step, and is not worth a run. But a rank cannot leave it by itself.
             with suppress(*[torch.OutOfMemoryError] * (self.world.size == 1)):
-                line["sites"] = self._inspect(step, microbatches=1).rates()
+                line["sites"] = self._inspect(step, microbatches=1, share=_HEALTH_SHARE).rates()
         batches = self.feed.training(step)
         self.meters.start()
         with self.observer.step():
@@ -151,6 +154,6 @@ class Trainer:
         saving.save(self.state, checkpoint, self.record, manifest)
         return checkpoint
 
-    def _inspect(self, step: int, microbatches: int | None = None) -> Health:
+    def _inspect(self, step: int, microbatches: int | None = None, share: float = 1.0) -> Health:
         with self.observer.looking_away():
-            return inspect(self.state, self.feed.training(step)[:microbatches])
+            return inspect(self.state, self.feed.training(step)[:microbatches], share)
