@@ -23,6 +23,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo 'Installing into .venv, which takes a minute or two.'
 	$(INSTALL) --editable .
 	touch $@
 

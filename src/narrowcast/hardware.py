@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from narrowcast.attentions import ATTENTIONS, AttentionKind
+from narrowcast.attentions import AttentionKind
 from narrowcast.casts import ROW, Cast
 from narrowcast.errors import InputError, one_of
 from narrowcast.formats import BF16, E2M1, E4M3, E5M2, FP16
 from narrowcast.gpus import gpu_of
-from narrowcast.recipes import RECIPES, Recipe
+from narrowcast.recipes import Recipe
 
 BACKENDS = ("auto", "native", "emulated")
 FP8_CAPABILITY, MX_CAPABILITY = (8, 9), (10, 0)
@@ -129,24 +129,3 @@ TARGETS = {
         Target("sm_120", "Blackwell (RTX)", (12, 0), 99 * 1024),
     )
 }
-
-
-GENERATIONS = {"CPU": Device("cpu", "AVX2", bf16=False)} | {
-    target.generation: target.device for name, target in TARGETS.items() if name != "sm_120"
-}
-HAS_RUN_ON = {"CPU": (*RECIPES, *ATTENTIONS)}
-"""The paths that have been run on real hardware of each generation. Add to it only with results to show."""
-
-
-def support() -> dict[str, dict[str, str]]:
-    """path → generation → how it runs, and whether it has."""
-
-    def cell(path: str, generation: str, device: Device) -> str:
-        if path in RECIPES:
-            why_not = device.why_not_recipe(RECIPES[path])
-        else:
-            why_not = device.why_not_attention(ATTENTIONS[path])
-        has_run = path in HAS_RUN_ON.get(generation, ())
-        return f"{'emulated' if why_not else 'native'}, {'run' if has_run else 'not run'}"
-
-    return {path: {name: cell(path, name, d) for name, d in GENERATIONS.items()} for path in (*RECIPES, *ATTENTIONS)}

@@ -1,6 +1,7 @@
 """Messages go to standard error, which leaves standard output to the result."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -26,9 +27,16 @@ def say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
-def occasionally(seconds: float = 10) -> Callable[[str], None]:
-    """A `say` that drops whatever comes sooner than this after its last message."""
-    last = -math.inf
+def say_from_a_handler(message: str) -> None:
+    """A signal may have come in the middle of another write, which Python's own stream would refuse."""
+    if not _muted:
+        with suppress(OSError):
+            os.write(2, f"\n{message}\n".encode())
+
+
+def occasionally(seconds: float = 10, at_once: bool = True) -> Callable[[str], None]:
+    """A `say` that drops whatever comes sooner than this after its last message, or else after it was made."""
+    last = -math.inf if at_once else time.monotonic()
 
     def report(message: str) -> None:
         nonlocal last

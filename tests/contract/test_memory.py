@@ -9,7 +9,7 @@ from narrowcast.contract.memory import check_fits, estimate_memory
 from narrowcast.hardware import TARGETS
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.train import launch
-from narrowcast.train.state import PARTS, TrainState
+from narrowcast.train.state import TrainState
 
 
 @pytest.mark.parametrize("body", BODIES)
@@ -25,7 +25,9 @@ def test_the_estimate_is_a_floor_within_reach_of_the_bytes_really_held(body):
         state.model._hidden(torch.from_numpy(small.batch(0, 16, 127)))
     assert 0.4 < estimate_memory(contract).activations / sum(map(len, saved.values())) <= 1
     state.step([small.batch(0)])
-    weights, *moments = (sum(x.nbytes for x in state.tensors(part).values()) for part in PARTS[:3])
+    weights, *moments = (
+        sum(x.nbytes for x in state.tensors(part).values()) for part in ("model", "exp_avg", "exp_avg_sq")
+    )
     assert estimate_memory(contract).state == 2 * weights + sum(moments)  # the gradients are as large as the weights
 
 

@@ -50,7 +50,7 @@ def test_a_body_gives_the_same_logits_in_transformers(body, corpus, tmp_path):
 @pytest.mark.parametrize("body", BODIES)
 def test_the_fp8_export_takes_half_the_bytes_and_keeps_its_loss(body, corpus, tmp_path):
     run = tmp_path / "run"
-    val_loss = small.train(corpus, run, body=body, **LEARNING).json["val_loss"]
+    val_loss = small.train(corpus, run, body=body, holdout_tokens=1000, **LEARNING).json["val_loss"]
     wide, narrow = (
         export(run).json,
         export(run, "--weights", "fp8", *["--all-sites"] * (body in ("swift", "edge"))).json,
@@ -65,6 +65,14 @@ def test_the_fp8_export_takes_half_the_bytes_and_keeps_its_loss(body, corpus, tm
     in_transformers = validation_loss(loaded(narrow["out"]), run)
     assert in_transformers == pytest.approx(val_loss, rel=0.01)
     assert in_transformers == pytest.approx(narrow["loss_after"], rel=0.002)
+
+
+def test_the_measuring_can_be_skipped(corpus, tmp_path):
+    small.train(corpus, tmp_path / "run")
+    measured, skipped = export(tmp_path / "run"), export(tmp_path / "run", "--no-measure", "--out", tmp_path / "quick")
+    assert "--no-measure" in measured.err
+    assert (skipped.json["loss_before"], skipped.json["notes"]) == (None, [])
+    assert (tmp_path / "quick/model.safetensors").read_bytes() == (tmp_path / "run-bf16/model.safetensors").read_bytes()
 
 
 def test_sites_that_trained_wide_stay_wide(corpus, tmp_path):

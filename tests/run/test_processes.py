@@ -64,6 +64,7 @@ def test_a_signal_saves_and_exits_and_a_second_writer_is_refused(number, corpus,
 
     last = metrics(run)[-1]["step"]
     assert [path.name for path in run.glob("checkpoints/*")] == [f"step-{last:06d}"]
+    assert "Stopping once the work in hand" in log.read_text()
     assert f"To go on: narrowcast train --resume --out {run}" in log.read_text()
     assert narrowcast("train", "--resume", "--out", run, "--stop-after", last + 2).status == 0
     assert [line["step"] for line in metrics(run)] == list(range(1, last + 3))

@@ -8,7 +8,9 @@ from support import oracle, small
 from narrowcast.contract.bodies import BODIES
 from narrowcast.nn.scales import Scaler
 from narrowcast.quant.scaling import scale_for
-from narrowcast.train.state import PARTS, TrainState
+from narrowcast.train.state import TrainState
+
+PARTS = ("model", "exp_avg", "exp_avg_sq", "scales")
 
 
 def snapshot(state):

@@ -16,6 +16,7 @@ def export(
     all_sites: Annotated[bool, Option("--all-sites", help="With fp8, take the blocks' wide sites too.")] = False,
     data: Annotated[list[str] | None, Option(help="Where the run's data is now, if it has moved.")] = None,
     device: DeviceName = "auto",
+    measure: Annotated[bool, Option(help="Take the validation loss before and after.")] = True,
     as_json: Json = False,
 ) -> None:
     """Write a run's model as a folder that transformers loads, and give its loss before and after."""
@@ -30,7 +31,7 @@ def export(
         raise InputError(f"{folder} is in use. An export needs an empty folder: choose another --out.")
     from narrowcast.train.export.folder import export_run
 
-    done = export_run(source, folder, weights == "fp8", all_sites, data, device)
+    done = export_run(source, folder, weights == "fp8", all_sites, data, device, measure)
     lines = [f"Exported step {done.step} to {folder}: {len(done.fp8_sites)} site(s) in FP8, and the rest in BF16."]
     if done.loss_before is not None and done.loss_after is not None:
         change = done.loss_after / done.loss_before - 1

@@ -55,6 +55,9 @@ def tune(
     parts = [
         *([as_text(record)] if record else []),
         str(tuning),
-        f"To use it: narrowcast train {shlex.quote(str(path))}",
     ]
+    if not tuning.rules:
+        tokens = contract.schedule.microbatch * contract.schedule.sequence
+        parts += [f"That is for {tokens:,} tokens at a time. Give your real run's --microbatch and --sequence."]
+    parts += [f"To use it: narrowcast train {shlex.quote(str(path))}"]
     answer(as_json, tuning.as_json() | {"config": str(path), "ablation": record and record.id}, "\n\n".join(parts))

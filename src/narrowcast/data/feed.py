@@ -6,6 +6,7 @@ from narrowcast.contract.contract import Contract
 from narrowcast.data.corpus import Corpus
 from narrowcast.data.windows import Batch, Windows
 from narrowcast.errors import InputError
+from narrowcast.messages import occasionally
 
 
 class Feed:
@@ -58,8 +59,9 @@ class Feed:
     def validation(self) -> Iterator[tuple[Batch, bool]]:
         """This rank's batches, and whether each counts. A rank that has run out keeps FSDP's company with a repeat."""
         windows, size = self._validation, self._schedule.microbatch
-        indices = range(len(windows))
+        indices, report = range(len(windows)), occasionally(5, at_once=False)
         for turn in indices[:: size * self._ranks]:
+            report(f"validating: {turn:,} of {len(indices):,} windows")
             mine = indices[turn + self._rank * size :][:size]
             yield windows.read(map(windows.start, mine or indices[:1])), bool(mine)
 

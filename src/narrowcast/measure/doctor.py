@@ -14,7 +14,8 @@ from narrowcast.attentions import ATTENTIONS, AttentionKind
 from narrowcast.backends import select, selfcheck
 from narrowcast.backends.device import find_device
 from narrowcast.errors import InputError, first_line
-from narrowcast.hardware import GENERATIONS, Device, Target, support
+from narrowcast.hardware import Device, Target
+from narrowcast.measure.support import GENERATIONS, support
 from narrowcast.recipes import RECIPES, Recipe
 from narrowcast.tables import table
 from narrowcast.train.process import engine

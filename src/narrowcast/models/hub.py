@@ -33,7 +33,7 @@ class ModelFiles:
 
 def check_transformers() -> None:
     if find_spec("transformers") is None:
-        raise InputError("A Hugging Face model needs transformers. Run: pip install 'narrowcast[transformers]'")
+        raise InputError("A Hugging Face model needs transformers. Run: pip install transformers")
 
 
 def find_model(name: str) -> ModelFiles:

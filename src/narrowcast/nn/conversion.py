@@ -87,7 +87,7 @@ class Conversion(Precision):
         try:
             from narrowcast.nn.callback import PrecisionCallback
         except ImportError:
-            raise InputError("The callback needs transformers. Run: pip install 'narrowcast[transformers]'") from None
+            raise InputError("The callback needs transformers. Run: pip install transformers") from None
         return PrecisionCallback(self)
 
     def _close_fast_paths(self) -> None:

@@ -72,8 +72,9 @@ def _memory(row: Estimate, question: Question) -> list[str]:
         f"GiB, or {_n(saved['recompute'])} with recomputation.",
     ]
     if row.fits:
+        needs = "" if largest["plain"] >= question.workload.microbatch else " with recomputation, which takes longer"
         lines += [
-            f"It fits, with a microbatch of up to {largest['plain']:,}, or {largest['recompute']:,} with "
+            f"It fits{needs}. The largest microbatch is {largest['plain']:,}, or {largest['recompute']:,} with "
             "recomputation.",
             f"The fewest GPUs that it fits on: {fewest:,}.",
         ]

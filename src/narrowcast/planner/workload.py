@@ -96,7 +96,7 @@ def of_a_config(name: str) -> Workload:
         raise
     except (ValidationError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise InputError(f"The config of {name!r} has sizes that make no model: {first_line(error)}.") from None
-    origin = f"the config of {name}"
+    origin = f"the config of {name}" + " (its MLP as a SwiGLU of as many weights)" * ungated
     if ignored := [
         key for key, value in config.items() if value and re.search(_UNEVEN, key) and value != _EVEN.get(key)
     ]:

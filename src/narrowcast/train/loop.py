@@ -89,14 +89,14 @@ def _loop(trainer: Trainer) -> Outcome:
     board_folder = run.path / "tensorboard" if control.tensorboard and trainer.world.rank == 0 else None
     line: dict[str, Any] = {}
     asked = None
-    with stop_requests() as stop, progress_display(schedule, first - 1) as show, board(board_folder, first) as log:
+    with stop_requests() as stop, progress_display(schedule, first, last) as show, board(board_folder, first) as log:
         for step in range(first, last + 1):
             record, line = trainer.step()
+            show(record)
             if step == schedule.steps or _due(step, control.validate_every):
                 line["val_loss"] = trainer.validate()
             trainer.log(line)
             log(line)
-            show(record)
             if moved := line.get("moved"):
                 wider = trainer.contract.precision.guard
                 say(f"Step {step}: the guard moved {len(moved)} site(s) to {wider}. {next(iter(moved.values()))}.")

@@ -16,12 +16,12 @@ _RECENT_STEPS = 20
 
 
 @contextmanager
-def progress_display(schedule: Schedule, done: int) -> Iterator[Callable[[StepRecord], None]]:
+def progress_display(schedule: Schedule, first: int, last: int) -> Iterator[Callable[[StepRecord], None]]:
     recent: deque[StepRecord] = deque(maxlen=_RECENT_STEPS)
-    microbatches_left = sum(map(schedule.accumulation_at, range(done + 1, schedule.steps + 1)))
+    microbatches_left = sum(map(schedule.accumulation_at, range(first, last + 1)))
     console, report = Console(stderr=True, quiet=is_muted()), occasionally()
     bar = Progress(BarColumn(), TextColumn("{task.description}"), console=console)
-    task = bar.add_task("starting", total=schedule.steps, completed=done)
+    task = bar.add_task("starting", total=schedule.steps, completed=first - 1)
 
     def show(record: StepRecord) -> None:
         nonlocal microbatches_left
@@ -37,7 +37,7 @@ def progress_display(schedule: Schedule, done: int) -> Iterator[Callable[[StepRe
         if console.is_terminal:
             bar.update(task, completed=record.step, description=status)
         else:
-            (say if record.step == schedule.steps else report)(status)
+            (say if record.step == last else report)(status)
 
     if console.is_terminal:
         with bar:

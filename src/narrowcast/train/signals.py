@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from narrowcast.messages import say_from_a_handler
 from narrowcast.ranks.interrupts import on_interrupt
 from narrowcast.ranks.world import World
 
@@ -21,6 +22,7 @@ class Stop:
     def ask(self, number: int, _: object) -> None:
         if self.signal is None:
             self.signal, self.at = number, time.monotonic()
+            say_from_a_handler("Stopping once the work in hand is done and saved. Ctrl-C again stops at once.")
         elif number == signal.SIGINT and time.monotonic() - self.at > _ECHO_SECONDS:
             raise KeyboardInterrupt
 

@@ -21,8 +21,6 @@ from narrowcast.train.loss_scale import LossScale
 from narrowcast.train.process import set_up
 from narrowcast.train.strategy import Spread
 
-PARTS = ("model", *MOMENTS, "scales")
-
 
 @dataclass(frozen=True)
 class Progress:
@@ -143,7 +141,7 @@ class TrainState:
         return loss
 
     def tensors(self, part: str) -> dict[str, Tensor]:
-        """One of PARTS, as views of the live tensors by name."""
+        """`model`, `scales` or one of MOMENTS, as views of the live tensors by name."""
         if part == "scales":
             return self.model.precision.state_dict()
         if part == "model":

@@ -1,9 +1,12 @@
 """An ablation from start to finish: pin everything but one axis, run the candidates in turn, and keep a record."""
 
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -107,7 +110,8 @@ class Ablation:
 
     def _measure(self, runs: Sequence[Sequence[Runner]], windows: list[Window], stop: Stop, world: World) -> bool:
         """Whether it got to the end."""
-        first, report = self.contracts[0], occasionally()
+        first, report, started = self.contracts[0], occasionally(), time.monotonic()
+        work = list(accumulate(map(first.schedule.accumulation_at, range(1, first.schedule.steps + 1))))
         for seed, runners in zip(self.seeds, zip(*runs, strict=True), strict=True):
             for turn in turns(first.schedule, len(runners), first.validity.evidence_after, self.swapping):
                 if asked := stop.on_any_rank(world):
@@ -116,7 +120,9 @@ class Ablation:
                 seconds = {index: runners[index].take(turn.steps, self.swapping) for index in turn.order}
                 if turn.timed:
                     windows.append(window_of(turn, seed, seconds))
-                report(f"seed {seed}, step {turn.steps[-1]}/{first.schedule.steps}")
+                done = (self.seeds.index(seed) + work[turn.steps[-1] - 1] / work[-1]) / len(self.seeds)
+                left = timedelta(seconds=round((time.monotonic() - started) * (1 / done - 1)))
+                report(f"seed {seed}, step {turn.steps[-1]}/{first.schedule.steps}  {left} left")
         return True
 
     def _keep(self, runs: Sequence[Sequence[Runner]], windows: list[Window], complete: bool, folder: Path) -> Evidence:

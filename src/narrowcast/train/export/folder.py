@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from narrowcast.contract.request import Request
 from narrowcast.data.feed import Feed
 from narrowcast.errors import CheckError, InputError, cause_of, first_line
+from narrowcast.messages import say
 from narrowcast.models.base import Model
 from narrowcast.models.hub import CONFIG, WEIGHTS
 from narrowcast.nn.attention import CausalAttention
@@ -35,14 +36,14 @@ class Export:
     step: int
     fp8_sites: list[str]
     loss_before: float | None
-    """On the run's validation data, under the precision that it trained in; None if that data is gone."""
+    """On the run's validation data, under the precision that it trained in; None if it was not measured."""
     loss_after: float | None
     """With the exported weights, under BF16 or per-token FP8 inputs, and with plain attention."""
     notes: list[str]
 
 
 def export_run(
-    run: RunFolder, folder: Path, in_fp8: bool, all_sites: bool, data: Sequence[str] | None, device: str
+    run: RunFolder, folder: Path, in_fp8: bool, all_sites: bool, data: Sequence[str] | None, device: str, measure: bool
 ) -> Export:
     stored = load(run, device)
     model, contract = stored.model, stored.model.contract
@@ -52,12 +53,14 @@ def export_run(
     feed: Feed | None = None
     try:
         flags = {"device": device, "backend": "auto"} | ({"data": data} if data else {})
-        feed = prepare(Request(flags, ranks=1), run, quiet=True).feed()
+        feed = prepare(Request(flags, ranks=1), run, quiet=True).feed() if measure else None
     except InputError as error:
         if data:
             raise
         notes += [f"The loss was not measured. Give the run's data with --data. {first_line(error)}"]
 
+    if feed is not None:
+        say("Measuring the validation loss before and after. --no-measure skips that.")
     before = None if feed is None else mean_loss(model, feed.validation())
     _become_the_export(model, sites)
     after = None if feed is None else mean_loss(model, feed.validation())
