@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from narrowcast.contract.request import Request
 from narrowcast.data.feed import Feed
-from narrowcast.nn.tally import Tally
+from narrowcast.nn.binding import Binding
 from narrowcast.run.folder import RunFolder
 from narrowcast.train import launch, loop, saving, trainer
 from narrowcast.train.observer import Observer
@@ -30,7 +30,7 @@ WORK = {
 }
 OVERHEAD = {
     "resolving the contract": (launch, "resolve"),
-    "counting calls": (Tally, "add"),
+    "counting matmuls": (Binding, "_count"),
     "checking each microbatch": (Observer, "_saw_microbatch"),
     "comparing with the contract": (trainer.Trainer, "check"),
     "the sites' health": (trainer, "inspect"),

@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -36,6 +37,7 @@ class Windows:
         return np.stack([self.corpus.tokens[start : start + self.length] for start in starts]).astype(np.int64)
 
 
+@lru_cache(maxsize=4096)  # the audit asks again for each window of a step
 def shuffled(index: int, count: int, key: str) -> int:
     """Item `index` of a keyed permutation of range(count), in constant memory and with no state to save.
 

@@ -1,6 +1,7 @@
 """What a site, or a group of sites, needs at run time: its recipe, its backend and its own state."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -150,7 +151,7 @@ class Binding:
         bias: Tensor | None = None,
     ) -> Tensor:
         """Run one of the three matmuls, a × bᵀ, and count it by what it was really given."""
-        self.tallies[matmul].add(matmul_label(self.backend.name, _as_stored(a), _as_stored(b)))
+        self._count(matmul, a, b)
         # Hopper's fast accumulator keeps about 14 bits: enough for a width, but not for a sum over all tokens.
         fast = matmul == "output"
         if ends is None:
@@ -161,11 +162,21 @@ class Binding:
             self.watcher(matmul, out, None)
         return out
 
+    def _count(self, matmul: str, a: Quantized, b: Quantized) -> None:
+        label = _label_as_stored if torch.compiler.is_compiling() else _known_label  # the compiler warns of a cache
+        self.tallies[matmul].add(label(self.backend.name, a.cast, a.data.dtype, b.cast, b.data.dtype))
 
-def _as_stored(q: Quantized) -> Cast:
-    """Its cast, with the format that its bytes are really in."""
-    as_promised = q.cast.blocked or q.data.dtype == DTYPES[q.cast.element.name]
-    return q.cast if as_promised else q.cast.changed(element=DTYPE_NAMES[q.data.dtype])
+
+def _label_as_stored(backend: str, a: Cast, a_dtype: torch.dtype, b: Cast, b_dtype: torch.dtype) -> str:
+    return matmul_label(backend, _as_stored(a, a_dtype), _as_stored(b, b_dtype))
+
+
+_known_label = cache(_label_as_stored)
+
+
+def _as_stored(cast: Cast, dtype: torch.dtype) -> Cast:
+    """With the format that its bytes are really in."""
+    return cast if cast.blocked or dtype == DTYPES[cast.element.name] else cast.changed(element=DTYPE_NAMES[dtype])
 
 
 def _revision(weight: Tensor) -> tuple[int, int]:

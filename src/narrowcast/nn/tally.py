@@ -1,5 +1,7 @@
 """Counting what ran, where it runs."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 
@@ -16,14 +18,17 @@ def _count(counts: Tensor, label: str, calls: int) -> None:
 
 
 class Tally:
-    """Calls by label. They are kept in a host tensor, which a compiled graph can update with no kernel and no sync."""
+    """Calls by label. A compiled graph's are in a host tensor, which it can update with no kernel and no sync."""
 
     def __init__(self) -> None:
-        self._counts = torch.zeros(_CAPACITY, dtype=torch.int64, device="cpu")
+        self._eager, self._compiled = Counter[str](), torch.zeros(_CAPACITY, dtype=torch.int64, device="cpu")
 
     def add(self, label: str, calls: int = 1) -> None:
-        _count(self._counts, label, calls)
+        if torch.compiler.is_compiling():
+            _count(self._compiled, label, calls)
+        else:
+            self._eager[label] += calls
 
     def read(self) -> dict[str, int]:
-        counts = self._counts[: len(_POSITIONS)].tolist()
-        return {label: counts[position] for label, position in _POSITIONS.items() if counts[position]}
+        compiled = Counter(dict(zip(_POSITIONS, self._compiled[: len(_POSITIONS)].tolist(), strict=True)))
+        return dict(self._eager + compiled)

@@ -26,7 +26,7 @@ from narrowcast.train.state import Progress, StepRecord, TrainState
 from narrowcast.train.validity import Course
 from narrowcast.train.weights import Part
 
-_HEALTH_SHARE = 0.25
+_HEALTH_SHARE = 1 / 8
 """How much of a microbatch the routine look at the sites takes. The guard, which acts on what it sees, takes all."""
 
 
@@ -72,7 +72,7 @@ class Trainer:
         with self.observer.step():
             record = self.state.step(batches)
         line = (
-            {key: value for key, value in asdict(record).items() if value is not None} | self.meters.read(record) | line
+            {key: value for key, value in vars(record).items() if value is not None} | self.meters.read(record) | line
         )
 
         now, before = (self.feed.place(n)[0].corpus.identity for n in (step, max(step - 1, 1)))
