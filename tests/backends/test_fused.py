@@ -37,6 +37,7 @@ def test_a_fused_cast(native, name, shape, frozen):
     for found, expected in zip(fused, apart, strict=True):
         assert (found.shape, found.scale) == (expected.shape, expected.scale)
         assert share_that_differs(found.data, expected.data) < 1e-3  # a last bit of FP32 can tip a rounding
+    assert share_that_differs(backend.evaluate(formula), formula.values()) < 1e-3
     assert histories[0].pending == histories[1].pending > 0
 
 
@@ -78,6 +79,6 @@ def test_a_block_in_fp8_writes_no_wide_norm_swiglu_or_rotation():
         x = torch.empty(2, 24, 48, dtype=torch.bfloat16, device="meta", requires_grad=True)
         return {k.name for k in traffic.count(lambda: model.blocks[0](x, model.rotary)[0].backward(x)).kernels}
 
-    writers = {"rms_norm", "write", "rotate"}
+    writers = {"norm", "write"}
     assert writers <= kernels(linear="bf16", attention="flash")
     assert not writers & kernels()

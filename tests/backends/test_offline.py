@@ -32,12 +32,12 @@ def test_every_kernel_compiles_for_hopper_within_its_limits(tmp_path):
         if kind in ("forward", "query_grad", "key_value_grad", "grouped") and operand in ("e4m3", "e5m2"):
             assert re.search(rf"wgmma\.mma_async\S*\.{operand}\.e4m3", ptx), kernel["name"]
             assert "mma.sync" not in ptx
-        if kind in ("cast", "write", "rotate", "pack", "norm_grad") and kernel["name"].endswith("-ai"):
+        if kind in ("cast", "norm", "pack", "norm_grad") and kernel["name"].endswith("-ai"):
             assert not re.search(r"(ld|st)\.global\.b(8|16)", ptx), kernel["name"]  # all by the vector
         if kind in ("cast", "block_cast"):
             assert not re.search(r"(min|max)\.NaN", ptx)
     casts, attention = {"amax", "cast", "block_cast", "restore"}, {"forward", "query_grad", "key_value_grad"}
-    assert kinds == casts | attention | {"adamw", "grouped", "pack", "unpack", "write", "rotate", "norm_grad"}
+    assert kinds == casts | attention | {"adamw", "grouped", "pack", "unpack", "write", "norm", "norm_grad"}
 
 
 @pytest.mark.parametrize(

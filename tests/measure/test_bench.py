@@ -68,7 +68,7 @@ def test_the_estimate_counts_a_block_beside_torchaos():
     # In BF16, the casts are of FP32 weights and of their gradients: 6 bytes a weight for each.
     assert wide["cast_bytes"] == pytest.approx(12 * 3072 * (5120 + 3072 + 3 * 8192), rel=1e-3)
     assert narrow["bytes"] <= wide["bytes"]
-    assert narrow["cast_bytes"] <= peer["cast_bytes"] / 2
+    assert narrow["cast_bytes"] <= min(peer["cast_bytes"], found["estimates"]["fp8"]["cast_bytes"]) / 2
     # Three inputs take a byte a value less. In BF16 the fourth is attention's own output, so in FP8 it is a byte more.
     assert wide["saved_bytes"] - narrow["saved_bytes"] == pytest.approx(8192 * (2 * 3072 + 8192 - 3072), abs=64)
     assert narrow["saved_bytes"] <= 0.9 * wide["saved_bytes"]

@@ -293,3 +293,18 @@ def test_the_trainers_state_falls_as_one_over_n_and_its_collectives_are_few(size
         # The loss with the norm, and all the amaxes; then the slowest rank's time.
         assert ddp["all-reduces"] == fsdp["all-reduces"] == {"torch.float32": 2, "torch.float64": 1}
         assert ddp["skipped"] and fsdp["skipped"]
+
+
+def compiled_against_eager(rank):
+    torch.compile, found = partial(torch.compile, backend="aot_eager"), []
+    for compiled in (False, True):
+        contract = small.contract(body="swift", layers=1, nproc=2, strategy="fsdp", weights="bf16", compile=compiled)
+        state = TrainState(contract, None, World(rank, 2, dist.group.WORLD))
+        records = [state.step([small.batch(2 * step + rank)]) for step in range(2)]
+        found.append([number for record in records for number in (record.loss, record.grad_norm)])
+    return found
+
+
+def test_blocks_compile_when_fsdp_shards_their_norms_apart():
+    for eager, compiled in on_ranks(2, compiled_against_eager):
+        assert compiled == pytest.approx(eager, rel=1e-4)

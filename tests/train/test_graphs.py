@@ -1,5 +1,7 @@
 """A run under CUDA graphs is the same run. Without a GPU, a stand-in captures and replays."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import replay, small
@@ -16,8 +18,10 @@ def captures(monkeypatch):
     """Lets a CPU use graphs, and lists those that are captured."""
     made = []
     monkeypatch.setattr("narrowcast.contract.resolve._check_graphs", lambda *_: None)
-    monkeypatch.setattr(graphs, "warm_up", lambda work: work())
-    monkeypatch.setattr(graphs, "capture", lambda work: made.append(work) or replay.capture(work))
+    capturer = SimpleNamespace(
+        warm_up=lambda work: work(), capture=lambda work: made.append(work) or replay.capture(work)
+    )
+    monkeypatch.setattr(graphs, "Capturer", lambda: capturer)
     return made
 
 
@@ -47,7 +51,7 @@ def test_each_replay_is_counted_and_a_new_loss_scale_is_captured_anew(captures):
 
 
 def test_a_graph_that_replays_nothing_stops_the_run(captures, monkeypatch):
-    monkeypatch.setattr(graphs, "capture", lambda work: (lambda: None, work()))
+    monkeypatch.setattr(replay, "capture", lambda work: (lambda: None, work()))
     with pytest.raises(nc.CheckError, match="self-check of a CUDA graph"):
         TrainState(small.contract(cuda_graphs=True)).step([small.batch(0)])
 

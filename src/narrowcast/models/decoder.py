@@ -72,7 +72,8 @@ class Decoder(Model):
                 live.copy_(given)
         self.precision = Precision(groups, seed=contract.schedule.seed)
         if self.control.compile:
-            self.compile_units(whole_graph=True)
+            # Beside BF16 weights FSDP shards each norm apart, and its hooks cannot be traced.
+            self.compile_units(whole_graph=shard is None or contract.optimizer.weights == "fp32")
 
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
         hidden, balances = self._hidden(tokens[:, :-1])

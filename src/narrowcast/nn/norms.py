@@ -63,8 +63,9 @@ class _Heads(torch.autograd.Function):
         both = qkv[:, :, : counts[0] + counts[1]].flatten(2).flatten(0, 1)
         ctx.save_for_backward(*stash.keep(both, recording), q_gain, k_gain, rotary)
         ctx.eps, ctx.stash, ctx.shape = eps, stash, tuple(both.shape)
-        v = v.contiguous() if stash.narrow else v  # as a view, it would keep the wide Q and K alive
-        return stand_in_for(q), stand_in_for(k), function_output(v)
+        if stash.narrow:  # as a view, V would keep the wide Q and K alive
+            v = function_output(v.contiguous())
+        return stand_in_for(q), stand_in_for(k), v
 
     @staticmethod
     def backward(ctx: Any, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor) -> tuple[Tensor | None, ...]:

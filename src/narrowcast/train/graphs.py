@@ -21,22 +21,27 @@ Work = Callable[[], Tensor]
 _REMEDY = "Use --set cuda_graphs=false."
 
 
-def warm_up(work: Work) -> Tensor:
-    """Run it away from the main stream, as CUDA asks before a capture. Anything that compiles does so here."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        result = work()
-    torch.cuda.synchronize()
-    return result
+class Capturer:
+    """One graph's, with a stream of its own: destroying a graph frees cuBLAS's workspace for all on its stream."""
 
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
 
-def capture(work: Work) -> tuple[Callable[[], None], Tensor]:
-    """What replays it, and the tensor that each replay fills. Nothing runs yet."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = work()
-    return graph.replay, result
+    def warm_up(self, work: Work) -> Tensor:
+        """An ordinary pass on that stream, as CUDA asks before a capture. Anything that compiles does so here."""
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            result = work()
+        torch.cuda.synchronize()
+        return result
+
+    def capture(self, work: Work) -> tuple[Callable[[], None], Tensor]:
+        """What replays it, and the tensor that each replay fills. Nothing runs yet."""
+        graph = torch.cuda.CUDAGraph()
+        # A capture that fails does not leave its stream, so the outer context does.
+        with torch.cuda.stream(self._stream), torch.cuda.graph(graph, stream=self._stream):
+            result = work()
+        return graph.replay, result
 
 
 class Graphed(nn.Module):
@@ -68,14 +73,16 @@ class _Graph:
             return loss.detach()
 
         self._lend_gradients()
-        self._expected: Tensor | None = self._outcome(warm_up(both_passes))
+        capturer = Capturer()
+        self._expected: Tensor | None = self._outcome(capturer.warm_up(both_passes))
         self._weights, before = _cached_weights(model), _calls(model)
         try:
-            self._replay, self._loss = capture(both_passes)
+            self._replay, self._loss = capturer.capture(both_passes)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise CheckError(f"CUDA could not capture a pass: {first_line(error)} {_REMEDY}") from None
+            cause = error.__context__ if isinstance(error.__context__, Exception) else error  # ending it fails too
+            raise CheckError(f"CUDA could not capture a pass: {first_line(cause)} {_REMEDY}") from None
         self._calls = _calls(model) - before
         self._count(-1)
         # The warm-up's amaxes may stay, since the first replay will see the same ones.

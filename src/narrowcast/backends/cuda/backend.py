@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from narrowcast.backends.cuda import norm, scaled
@@ -45,10 +44,14 @@ class CudaStock(CudaEmulated):
     name = "native"
 
     def evaluate(self, formula: Formula) -> Tensor:
-        if isinstance(formula, Normed):  # PyTorch's fused kernel wants one dtype for both, and works in FP32 inside
-            return F.rms_norm(formula.x, formula.gain.shape, formula.gain.to(formula.x.dtype), formula.eps)
+        if (
+            torch.compiler.is_compiling()
+        ):  # it makes such kernels itself, and can join them to their neighbours
+            return formula.values()
+        if isinstance(formula, Normed):
+            return norm.normed(formula.x[None, :, None], formula.gain, formula.eps, None).view(formula.x.shape)
         if isinstance(formula, Rotated):
-            return norm.rotate(formula.x, formula.gain, formula.eps, formula.rotary)
+            return norm.normed(formula.x, formula.gain, formula.eps, formula.rotary)
         read = reading(formula)
         return write_gated(read.x, read.formula, read.other)
 

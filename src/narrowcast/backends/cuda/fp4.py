@@ -11,7 +11,7 @@ from torch import Tensor
 
 from narrowcast.backends.cuda.cast import INFINITY_BITS, magnitude_bits, scale_for
 from narrowcast.backends.cuda.launch import launch, tiles
-from narrowcast.backends.cuda.norm import by_token, rotated_rows
+from narrowcast.backends.cuda.norm import by_token, normed_rows
 from narrowcast.formats import E2M1
 from narrowcast.opaque import opaque
 
@@ -41,7 +41,7 @@ def pack_kernel(
     if gain is None:
         values = tl.load(starts + dims, inside[:, None], other=0.0).to(tl.float32)
     else:
-        values = rotated_rows(starts, gain, cos, sin, eps, token[:, None], dims, inside[:, None], DIM).to(tl.float32)
+        values = normed_rows(starts, gain, cos, sin, eps, token[:, None], dims, inside[:, None], DIM).to(tl.float32)
     amax = tl.max(magnitude_bits(values), axis=1)
     scale = scale_for(amax, _LARGEST)
     tl.store(scales + rows, tl.where(amax < INFINITY_BITS, scale, float("nan")), inside)

@@ -1,4 +1,4 @@
-"""The kernels that need a whole row: QK-norm with RoPE, and the backward pass of every RMSNorm.
+"""The kernels that need a whole row: RMSNorm, with or without RoPE, forward and backward.
 
 A row is one token's width, or one head of it. Q and K are slices of a projection, so their tokens have a stride.
 """
@@ -32,21 +32,23 @@ def _inverse_rms(x: tl.tensor, eps: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rotated_rows(
+def normed_rows(
     starts: tl.tensor, gain: tl.tensor, cos: tl.tensor, sin: tl.tensor, eps: tl.tensor, positions: tl.tensor,
     dims: tl.tensor, inside: tl.tensor, DIM: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The heads at `starts`, normed and rotated, and rounded to their own dtype."""
-    partners = (dims + DIM // 2) % DIM
-    own = tl.load(starts + dims, inside, other=0.0).to(tl.float32)
-    partner = tl.load(starts + partners, inside, other=0.0).to(tl.float32)
-    inverse_rms = _inverse_rms(own, eps, DIM)
-    own, partner = own * inverse_rms * tl.load(gain + dims % DIM), partner * inverse_rms * tl.load(gain + partners)
-    return _turned(own, partner, cos, sin, positions, dims, inside, DIM).to(starts.dtype.element_ty)
+    """The rows at `starts`, normed, rotated if there are angles, and rounded to their own dtype."""
+    values = tl.load(starts + dims, inside, other=0.0).to(tl.float32)
+    inverse_rms = _inverse_rms(values, eps, DIM)
+    values = values * inverse_rms * tl.load(gain + dims, dims < DIM, other=0.0)
+    if cos is not None:
+        partners = (dims + DIM // 2) % DIM
+        partner = tl.load(starts + partners, inside, other=0.0).to(tl.float32) * inverse_rms * tl.load(gain + partners)
+        values = _turned(values, partner, cos, sin, positions, dims, inside, DIM)
+    return values.to(starts.dtype.element_ty)
 
 
 @triton.jit
-def rotate_kernel(
+def norm_kernel(
     x: tl.tensor, gain: tl.tensor, cos: tl.tensor, sin: tl.tensor, out: tl.tensor, eps: tl.tensor,
     count: tl.tensor, length: tl.tensor, stride: tl.tensor,
     HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
@@ -54,7 +56,7 @@ def rotate_kernel(
     rows, dims = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, SPAN)[None, :]
     tokens, inside = rows // HEADS, (rows < count) & (dims < DIM)
     starts = x + tokens.to(tl.int64) * stride + rows % HEADS * DIM
-    values = rotated_rows(starts, gain, cos, sin, eps, tokens % length, dims, inside, DIM)
+    values = normed_rows(starts, gain, cos, sin, eps, tokens % length, dims, inside, DIM)
     tl.store(out + rows.to(tl.int64) * DIM + dims, values, inside)
 
 
@@ -99,11 +101,11 @@ def _tile(heads: int, dim: int) -> dict[str, int]:
     return {"HEADS": heads, "DIM": dim, "ROWS": max(_TILE_ELEMENTS // span, 1), "SPAN": span, "num_warps": warps}
 
 
-@opaque("rotate")
-def rotate(x: Tensor, gain: Tensor, eps: float, rotary: Tensor) -> Tensor:
+def normed(x: Tensor, gain: Tensor, eps: float, rotary: Tensor | None) -> Tensor:
+    """x: [batch, sequence, heads, dim]."""
     x, out, (batch, length, heads, dim) = by_token(x), x.new_empty(x.shape), x.shape
-    count, tile = batch * length * heads, _tile(heads, dim)
-    launch(rotate_kernel, (tiles(count, tile["ROWS"]),), x, gain, *rotary, out, eps, count, length, x.stride(1), **tile)
+    count, tile, (cos, sin) = batch * length * heads, _tile(heads, dim), (None, None) if rotary is None else rotary
+    launch(norm_kernel, (tiles(count, tile["ROWS"]),), x, gain, cos, sin, out, eps, count, length, x.stride(1), **tile)
     return out
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.formulas import Gated, GatedGrad, Normed, Source
-from narrowcast.opaque import opaque
 
 _TILE = {"TILE_ROWS": 16, "TILE_COLUMNS": 256, "num_warps": 8}
 
@@ -96,7 +95,6 @@ def write_kernel(
     tl.store(out + rows * width + columns, values.to(out.dtype.element_ty), (rows < height) & (columns < width))
 
 
-@opaque("write_gated")
 def write_gated(x: Tensor, formula: str, other: Tensor | None) -> Tensor:
     """SwiGLU or its gradient, for a reader that cannot work it out by itself."""
     out = x.new_empty(shape_of(x, formula))

@@ -31,7 +31,8 @@ CANDIDATES: dict[str, Values] = {
 }
 CAVEAT = (
     "An ESTIMATE for the H100, counted from the operations of an uncompiled pass with flash attention, and not timed. "
-    "Each candidate casts its weights once, and has the same kernels for its norms and SwiGLU."
+    "What casts add is beyond a pass with none, so it is net of what fusing them saves. Compiling would remove most of "
+    "what torchao's add."
 )
 
 
@@ -61,7 +62,7 @@ class Estimates:
         return {"ok": True, "note": CAVEAT, "estimates": next(iter(bodies.values())), "bodies": bodies}
 
     def as_text(self) -> str:
-        header = ["body", "candidate", "launches", "MB moved", "of which casts", "host syncs", "MB saved", "ms"]
+        header = ["body", "candidate", "launches", "MB moved", "added by casts", "host syncs", "MB saved", "ms"]
         rows = ([body, name, *c.cells()] for body, counts in self.bodies.items() for name, c in counts.items())
         return f"{table(header, rows)}\n\n{CAVEAT}"
 

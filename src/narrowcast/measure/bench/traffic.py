@@ -42,7 +42,7 @@ class Traffic:
 
 def count(work: Callable[[], object]) -> Traffic:
     traffic = Traffic()
-    with recorded_launches() as launches, _AsOnGpu(traffic), _Operators(traffic):
+    with recorded_launches() as launches, _AsOnGpu(), _Operators(traffic):
         work()
     traffic.kernels += map(_of_triton, launches)
     return traffic
@@ -70,17 +70,9 @@ def _of_triton(launch: Launch) -> Kernel:
 
 
 class _AsOnGpu(TorchFunctionMode):
-    """On the meta device PyTorch spells these two out, where a GPU has a fused kernel."""
-
-    def __init__(self, traffic: Traffic) -> None:
-        super().__init__()
-        self._traffic = traffic
+    """On the meta device PyTorch spells attention out, where a GPU has a fused kernel."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is F.rms_norm:
-            out = torch.empty_like(args[0])
-            self._traffic.kernels.append(Kernel("rms_norm", _bytes(args[0], kwargs["weight"], out)))
-            return out
         if function is F.scaled_dot_product_attention:
             return aten._scaled_dot_product_flash_attention(*args[:3], 0.0, True)[0]
         return function(*args, **kwargs or {})
