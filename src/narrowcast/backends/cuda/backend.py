@@ -44,9 +44,8 @@ class CudaStock(CudaEmulated):
     name = "native"
 
     def evaluate(self, formula: Formula) -> Tensor:
-        if (
-            torch.compiler.is_compiling()
-        ):  # it makes such kernels itself, and can join them to their neighbours
+        # The compiler makes such kernels itself, and can join them to their neighbours.
+        if torch.compiler.is_compiling():
             return formula.values()
         if isinstance(formula, Normed):
             return norm.normed(formula.x[None, :, None], formula.gain, formula.eps, None).view(formula.x.shape)
@@ -95,7 +94,7 @@ class Cuda(CudaStock):
         )
 
     def restore(self, q: Quantized, dtype: torch.dtype) -> Tensor:
-        if q.cast.spec == STASH_CAST.spec and q.data.ndim == 2 and q.scale is not None:
+        if q.cast.spec == STASH_CAST.spec and q.scale is not None and q.scale.ndim == 5:  # one matrix's, in tiles
             return restore_mxfp8(q.data, q.scale, q.shape[0], q.shape[1], dtype)
         # Converted in plain sight, so that the compiler fuses it with what follows.
         return (q if q.data.dtype == torch.uint8 else replace(q, data=q.data.float())).dequantize(dtype)
