@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from narrowcast.backends.selfcheck import TOLERANCE
 from narrowcast.errors import CheckError, first_line
 from narrowcast.models.base import Model
-from narrowcast.nn.attention import CausalAttention
-from narrowcast.nn.stash import Stash
+from narrowcast.models.tallies import module_tallies
 from narrowcast.nn.tally import Tally
 
 Work = Callable[[], Tensor]
@@ -133,7 +132,6 @@ def _cached_weights(model: Model) -> list[Tensor]:
 
 def _calls(model: Model) -> Counter[tuple[Tally, str]]:
     """Every count that the model keeps."""
-    owners = [getattr(module, "stash", module) for module in model.modules()]
-    tallies = [owner.tally for owner in owners if isinstance(owner, Stash | CausalAttention)]
+    tallies = [tally for _, _, tally in module_tallies(model)]
     tallies += [tally for layer in model.precision.layers for tally in layer.binding.tallies.values()]
     return Counter({(tally, label): n for tally in tallies for label, n in tally.read().items()})

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from narrowcast.contract.contract import staged_name
 from narrowcast.data.corpus import Corpus
 from narrowcast.data.feed import Feed
-from narrowcast.models.mlp import SwiGlu
-from narrowcast.models.norm import HeadNorms, Norm
-from narrowcast.nn.attention import CausalAttention
+from narrowcast.models.tallies import SAVERS, module_tallies
 from narrowcast.nn.binding import matmul_label
 from narrowcast.optim.adamw import MOMENT_DTYPES, MOMENTS, moment_dtype
 from narrowcast.quant.rounding import DTYPE_NAMES
@@ -26,7 +24,6 @@ from narrowcast.train.weights import weights_digest
 
 _ATTENTION = ""
 """Stands among the sites' names for the attention of all blocks."""
-_SAVERS = (Norm, HeadNorms, SwiGlu)
 _MOMENT_NAMES = {dtype: name for name, dtype in MOMENT_DTYPES.items()}
 
 
@@ -133,7 +130,7 @@ class Observer:
         self._earlier_precision |= {GUARD: guard} if (guard := model.contract.precision.guard) else {}
         if not ran[ACTIVATIONS]:
             return dict(self._earlier_precision)
-        savers = sum(isinstance(module, _SAVERS) for module in model.modules())
+        savers = sum(isinstance(module, SAVERS) for module in model.modules())
         partly = "" if len(ran[ACTIVATIONS]) == savers else f" in {len(ran[ACTIVATIONS])} of {savers} places"
         return self._earlier_precision | {ACTIVATIONS: f"{_one(label for _, label in ran[ACTIVATIONS])}{partly}"}
 
@@ -187,11 +184,9 @@ class Observer:
     def _tallies(self) -> Iterator[tuple[tuple[str, str, str], int]]:
         for site, matmuls in self._state.model.precision.calls().items():
             yield from (((site, matmul, label), n) for matmul, seen in matmuls.items() for label, n in seen.items())
-        for name, module in self._state.model.named_modules():
-            if isinstance(module, CausalAttention):
-                yield from (((_ATTENTION, name, label), n) for label, n in module.tally.read().items())
-            elif isinstance(module, _SAVERS):
-                yield from (((ACTIVATIONS, name, label), n) for label, n in module.stash.tally.read().items())
+        for name, module, tally in module_tallies(self._state.model):
+            kind = ACTIVATIONS if isinstance(module, SAVERS) else _ATTENTION
+            yield from (((kind, name, label), n) for label, n in tally.read().items())
 
     def _collect(self) -> None:
         before, self._counts = self._counts, dict(self._tallies())

@@ -41,7 +41,7 @@ class Count:
     launches: int
     bytes: int
     cast_bytes: int
-    """The part of `bytes` that a pass with no casts would not move."""
+    """What it moves outside its matmuls, beyond a pass with no casts: net of what fusing them saves."""
     host_syncs: int
     saved_bytes: int
     """What the forward pass keeps for backward, but for weights and their cached casts."""
