@@ -1,0 +1,64 @@
+"""Which of several kernels, or tilings of one, does a piece of work.
+
+An operator only asks, and gets the first candidate unless another has been chosen. `backends.verify` runs the races.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+Questions = dict[str, tuple[str, ...]]
+"""The candidates' names, by the work that they could do."""
+
+made: dict[str, str] = {}
+"""This process's choices: the work, such as `cast plain 8192 3072`, and the name of the candidate that does it."""
+_listeners: list[Questions] = []
+
+
+def choose(kernel: str, shape: tuple[object, ...], candidates: Mapping[str, T]) -> T:
+    """The chosen candidate. The first must work wherever it is offered; a race drops any other that cannot run.
+
+    `shape` holds the numbers and words that could change the winner. In traced code the answer is compiled in.
+    """
+    return candidates[_chosen(kernel, shape, tuple(candidates))]
+
+
+@torch.compiler.assume_constant_result
+def _chosen(kernel: str, shape: tuple[object, ...], names: tuple[str, ...]) -> str:
+    work = " ".join(map(str, (kernel, *shape)))
+    for questions in _listeners:
+        questions[work] = names
+    return answer(work, names)
+
+
+def answer(work: str, names: tuple[str, ...]) -> str:
+    """What `choose` says now."""
+    name = made.get(work)
+    return name if name in names else names[0]
+
+
+@contextmanager
+def asked() -> Iterator[Questions]:
+    """Collect the questions that are asked meanwhile, on any thread."""
+    _listeners.append({})
+    try:
+        yield _listeners[-1]
+    finally:
+        _listeners.pop()
+
+
+@contextmanager
+def trying(work: str, name: str) -> Iterator[None]:
+    """Give this answer for a while."""
+    before = made.get(work)
+    made[work] = name
+    try:
+        yield
+    finally:
+        if before is None:
+            del made[work]
+        else:
+            made[work] = before
