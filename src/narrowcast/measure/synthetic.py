@@ -9,7 +9,7 @@ from narrowcast.contract.settings import Values
 from narrowcast.hardware import Device
 
 
-def synthetic_contract(settings: Values, device: Device) -> Contract:
+def synthetic_contract(settings: Values, device: Device, vocab: int | None = None) -> Contract:
     request = Request(settings)
-    vocab = VOCABS[merge(request, device).values["size"]]
+    vocab = vocab or VOCABS[merge(request, device).values["size"]]
     return resolve(request, device, Content(dataset="random", tokens=2**40, tokenizer="none", vocab=vocab))

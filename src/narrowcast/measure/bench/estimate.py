@@ -1,4 +1,4 @@
-"""`bench --estimate`: one block's forward and backward pass on an H100, counted and not timed."""
+"""`bench --estimate`: a whole step on an H100, and one block's uncompiled passes, counted and not timed."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,6 +15,7 @@ from narrowcast.errors import InputError
 from narrowcast.gpus import GPUS
 from narrowcast.hardware import TARGETS
 from narrowcast.measure.bench import peer
+from narrowcast.measure.bench.step import ATTENTION_RATE, BANDWIDTH, MATMUL_RATES, PARTS, Step, estimate_steps
 from narrowcast.measure.bench.traffic import Traffic, count
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.models.decoder import Decoder
@@ -29,10 +30,12 @@ CANDIDATES: dict[str, Values] = {
     "fp8_delayed+activations": {"linear": "fp8_delayed", "activations": "fp8"},
     peer.NAME: {"linear": "bf16"},
 }
+STEPS = ("bf16", "fp8", "fp8_delayed", peer.NAME)
 CAVEAT = (
-    "An ESTIMATE for the H100, counted from the operations of an uncompiled pass with flash attention, and not timed. "
-    "What casts add is beyond a pass with none, so it is net of what fusing them saves. Compiling would remove most of "
-    "what torchao's add."
+    "An ESTIMATE for the H100, counted and not timed. A step is compiled, with flash attention for all, at "
+    f"{MATMUL_RATES[16] / 1e12:.0f} TFLOP/s in BF16, {MATMUL_RATES[8] / 1e12:,.0f} in FP8, {ATTENTION_RATE / 1e12:.0f} "
+    f"in attention and {BANDWIDTH / 1e12} TB/s, and its host is taken to keep up. A block's counts are uncompiled, "
+    "which costs torchao far more than it costs narrowcast: compare the two by the step."
 )
 
 
@@ -54,33 +57,56 @@ class Count:
 
 @dataclass(frozen=True)
 class Estimates:
+    """Each body's block, and the first body's step."""
+
     bodies: dict[str, dict[str, Count]]
+    step: dict[str, Step]
 
     def as_json(self) -> dict[str, Any]:
         """`estimates` are those of the first body."""
-        bodies = asdict(self)["bodies"]
-        return {"ok": True, "note": CAVEAT, "estimates": next(iter(bodies.values())), "bodies": bodies}
+        return {"ok": True, "note": CAVEAT, "estimates": asdict(self)["bodies"][self._first], **asdict(self)}
 
     def as_text(self) -> str:
-        header = ["body", "candidate", "launches", "MB moved", "added by casts", "host syncs", "MB saved", "ms"]
+        steps = self.step.values()
+        lines = [
+            *([f"{part}, ms", *(f"{step.parts[part].ms:.1f}" for step in steps)] for part in PARTS),
+            ["all, ms", *(f"{step.ms:.1f}" for step in steps)],
+            ["speedup", *(f"{step.speedup:.2f}×" for step in steps)],
+            ["GB moved", *(f"{step.bytes / 1e9:.1f}" for step in steps)],
+            ["GB moved by the head", *(f"{step.parts['head'].bytes / 1e9:.1f}" for step in steps)],
+            ["optimizer's bytes a weight", *(f"{step.optimizer_bytes_a_weight:.1f}" for step in steps)],
+            ["launches", *(str(step.launches) for step in steps)],
+        ]
+        header = ["a block of", "uncompiled", "launches", "MB moved", "added by casts", "host syncs", "MB saved", "ms"]
         rows = ([body, name, *c.cells()] for body, counts in self.bodies.items() for name, c in counts.items())
-        return f"{table(header, rows)}\n\n{CAVEAT}"
+        return "\n\n".join([table([f"a step of {self._first}", *self.step], lines), table(header, rows), CAVEAT])
+
+    @property
+    def _first(self) -> str:
+        return next(iter(self.bodies))
 
 
-def estimate(bodies: Sequence[str], size: str) -> Estimates:
+def estimate(bodies: Sequence[str], size: str, vocab: int | None = None) -> Estimates:
     if find_spec("triton") is None:
         raise InputError("Counting the GPU's kernels needs Triton, which is not installed. Run: pip install triton")
-    found: dict[str, dict[str, Count]] = {}
-    for body in bodies:
-        common = {"body": body, "size": size, "layers": 1, "compile": False, "attention": "flash"}
-        contracts = {name: synthetic_contract(common | settings, DEVICE) for name, settings in CANDIDATES.items()}
-        if not peer.installed() or contracts[peer.NAME].model.experts:
-            del contracts[peer.NAME]
-        passes = {name: _run_block(contract, name == peer.NAME) for name, contract in contracts.items()}
-        # BF16's only casts are of the weights and their gradients.
-        uncast = sum(k.bytes for k in passes["bf16"][0].kernels if not k.flops and k.name != "_to_copy")
-        found[body] = {name: _summed(contracts[name], *passes[name], uncast) for name in passes}
-    return Estimates(found)
+    common = {"size": size, "attention": "flash", "cuda_graphs": False}
+    whole = _contracts(common | {"body": bodies[0], "compile": True}, vocab)
+    blocks = {body: _blocks(_contracts(common | {"body": body, "layers": 1, "compile": False})) for body in bodies}
+    return Estimates(blocks, estimate_steps({name: whole[name] for name in STEPS if name in whole}))
+
+
+def _contracts(common: Values, vocab: int | None = None) -> dict[str, Contract]:
+    contracts = {name: synthetic_contract(common | own, DEVICE, vocab) for name, own in CANDIDATES.items()}
+    if not peer.installed() or contracts[peer.NAME].model.experts:
+        del contracts[peer.NAME]
+    return contracts
+
+
+def _blocks(contracts: dict[str, Contract]) -> dict[str, Count]:
+    passes = {name: _run_block(contract, name == peer.NAME) for name, contract in contracts.items()}
+    # BF16's only casts are of the weights and their gradients.
+    uncast = sum(k.bytes for k in passes["bf16"][0].kernels if not k.flops and k.name != "_to_copy")
+    return {name: _summed(contracts[name], *passes[name], uncast) for name in passes}
 
 
 def _run_block(contract: Contract, by_the_peer: bool) -> tuple[Traffic, int]:
@@ -115,7 +141,8 @@ def _summed(contract: Contract, traffic: Traffic, saved_bytes: int, uncast_bytes
     tokens = schedule.microbatch * schedule.sequence
     seconds = tokens * roofline.attention_seconds(GPU, shape.heads * shape.head_dim, schedule.sequence)
     for kernel in traffic.kernels:
-        arithmetic = kernel.flops / (GPU.peak(kernel.bits) * GPU.reached[kernel.bits <= 8])
+        flops = 0 if kernel.is_fused_attention else kernel.flops
+        arithmetic = flops / (GPU.peak(kernel.bits) * GPU.reached[kernel.bits <= 8])
         seconds += max(arithmetic, kernel.bytes / roofline.bandwidth(GPU)) + roofline.LAUNCH_SECONDS
     return Count(
         launches=len(traffic.kernels),

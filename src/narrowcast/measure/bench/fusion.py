@@ -1,0 +1,138 @@
+"""A backend for `torch.compile` that counts kernels and makes none.
+
+Inductor itself lowers each graph and decides what fuses, as it would for an H100. It is stopped before it writes code.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import detect_fake_mode
+from torch._inductor import ir
+from torch._inductor.compile_fx import fake_tensor_prop
+from torch._inductor.debug import DebugContext
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map
+
+from narrowcast.measure.bench.traffic import Kernel, record
+
+_GPU, _META = torch.device("cuda", 0), torch.device("meta")
+_H100 = DeviceProperties(
+    "cuda", 0, multi_processor_count=132, cc=90, major=9, max_threads_per_multi_processor=2048, warp_size=32
+)
+
+
+def counting_backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """For meta tensors, under `traffic.count`."""
+    return aot_autograd(
+        fw_compiler=partial(_compile, backward=False),
+        bw_compiler=partial(_compile, backward=True),
+        decompositions=select_decomp_table(),
+        partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
+        keep_inference_input_mutations=True,
+    )(graph, inputs)
+
+
+def _compile(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) -> Callable[[list[Any]], Any]:
+    outputs = _examples(graph.graph.output_node().args[0])
+    with _disable_current_modes(), torch.no_grad():
+        launches = _scheduled(graph, inputs, backward=backward)
+
+    def run(arguments: list[Any]) -> Any:
+        for launch in launches:
+            launch()
+        return tree_map(_on_meta, outputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _scheduled(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) -> list[Callable[[], object]]:
+    """For each of the graph's kernels, a call that counts it."""
+    mode = detect_fake_mode(inputs)
+    inputs = [_on_the_gpu(mode, x) for x in inputs]
+    for node in graph.graph.nodes:
+        node.kwargs = {name: _on_the_gpu(mode, value) for name, value in node.kwargs.items()}
+    view_to_reshape(graph)
+    with (
+        patch.object(mode, "dispatch", partial(_dispatch, mode)),
+        patch.object(DeviceProperties, "create", return_value=_H100),
+        patch("torch._inductor.scheduler.has_triton", return_value=True),
+        V.set_fake_mode(mode),
+        DebugContext(),
+    ):
+        fake_tensor_prop(graph, inputs)
+        post_grad_passes(graph, is_inference=False)
+        lowering = GraphLowering(graph, inputs, mode.shape_env, is_backward=backward)
+        with V.set_graph_handler(lowering):
+            lowering.run(*inputs)
+            return [launch for node in Scheduler(lowering.operations).nodes if (launch := _launch_of(node))]
+
+
+def _dispatch(mode: FakeTensorMode, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Narrowcast's operators give their shapes on meta tensors: a CPU build of PyTorch cannot index a fake CUDA one."""
+    if operator.namespace != "narrowcast":
+        return FakeTensorMode.dispatch(mode, operator, types, args, kwargs)
+    with _disable_current_modes():
+        out = _call(operator, args, kwargs or {})
+    return tree_map(partial(_on_the_gpu, mode), out)
+
+
+def _launch_of(node: Any) -> Callable[[], object] | None:
+    if node.is_extern():
+        if isinstance(node.node, ir.MultiOutput):
+            return None
+        call = node.node.fx_node
+        return partial(_call, call.target, *_examples((call.args, call.kwargs)))
+    if not node.is_gpu() or isinstance(node.node, ir.NopKernel) or not (written := node.get_write_buffer_sizes()):
+        return None
+    return partial(record, Kernel("fused", _bytes_read(node) + written))
+
+
+def _bytes_read(node: Any) -> int:
+    """Inductor's own count charges again for each reading of a slice, as RoPE makes of Q. The cache serves those."""
+    slices = defaultdict[str, dict[int, int]](dict)
+    for read in node.read_writes.reads:
+        if isinstance(read, MemoryDep) and read.name not in node.get_buffer_names():
+            lengths, start = slices[read.name], read.index.as_coeff_Add()[0]
+            lengths[start] = max(lengths.get(start, 0), int(read.get_numel()))
+    return sum(
+        V.graph.get_dtype(name).itemsize * min(sum(lengths.values()), int(V.graph.get_numel(name)))
+        for name, lengths in slices.items()
+    )
+
+
+def _call(operator: Callable[..., object], args: Any, kwargs: Any) -> object:
+    return operator(*tree_map(_on_meta, args), **tree_map(_on_meta, dict(kwargs)))
+
+
+def _examples(nodes: Any) -> Any:
+    return fx.map_arg(nodes, lambda node: node.meta["val"])
+
+
+def _on_the_gpu(mode: FakeTensorMode, x: Any) -> Any:
+    if isinstance(x, Tensor) and x.device == _META:
+        with mode:
+            return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=_GPU)
+    return _GPU if isinstance(x, torch.device) and x == _META else x
+
+
+def _on_meta(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        device = x.device if x.device.type == "cpu" else _META
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+    return _META if isinstance(x, torch.device) and x == _GPU else x
