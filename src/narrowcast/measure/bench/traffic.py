@@ -107,7 +107,7 @@ class _Counter(TorchDispatchMode):
         return True
 
     def add(self, kernel: Kernel) -> None:
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
         names = {name for frame in frames for name in (frame.f_globals.get("__name__", ""), frame.f_code.co_qualname)}
         self._traffic.kernels.append(replace(kernel, callers=frozenset(names)))
 
