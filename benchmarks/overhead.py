@@ -26,7 +26,7 @@ WORK = {
     "steps": (TrainState, "step"),
     "reading batches": (Feed, "training"),
     "validation": (TrainState, "evaluate"),
-    "writing checkpoints": (saving, "save"),
+    "writing checkpoints": (saving.Saver, "save"),
 }
 OVERHEAD = {
     "resolving the contract": (launch, "resolve"),

@@ -1,6 +1,7 @@
 """Two hosts, as network namespaces joined by a cable, with a rank on each. Whatever goes wrong ends the whole job."""
 
 import ctypes
+import errno
 import os
 import shutil
 import signal
@@ -16,7 +17,7 @@ from support import child, small
 from support.ranks import call
 
 from narrowcast.cli import main
-from narrowcast.train import saving, state
+from narrowcast.train import saving, state, trainer
 
 TIMEOUT = 4
 SETTINGS = {"body": "swift", "linear": "fp8_delayed", "strategy": "fsdp", "steps": 12, "checkpoint_every": 3}
@@ -65,16 +66,25 @@ def as_torchrun_would(host, environment, arguments, log, fault):
 
     def befall():
         Path(f"{log}.fault").write_text(str(time.time()))
+        if fault == "full":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if fault == "cut":
             return ip("link", "set", "cable", "down")
         return os.kill(os.getpid(), {"stop": signal.SIGSTOP, "term": signal.SIGTERM}.get(fault, signal.SIGKILL))
 
-    if fault == "save":
+    if fault in ("save", "full"):
         saving.write_tensors = lambda path, *rest: (
             befall() if "06" in path.parent.name and "exp" in path.name else write(path, *rest)
         )
     elif fault:
         state.TrainState.update = lambda self, *rest: (self.progress.step == 4 and befall(), update(self, *rest))[1]
+
+    def step(self, take=trainer.Trainer.step):
+        if self.state.progress.step == 4:  # so that every fault finds the checkpoint of step 3 done
+            self.saver.finish()
+        return take(self)
+
+    trainer.Trainer.step = step
     main(arguments)
 
 
@@ -133,6 +143,13 @@ def test_a_lost_rank_ends_the_job_in_time_and_the_resumed_run_is_the_unbroken_on
         ip("-n", hosts[1], "link", "set", "cable", "up")
     assert job(hosts, tmp_path, [["train", "--resume", "--out", run, "--set", "rank_timeout=60"]] * 2)[0] == [0, 0]
     assert small.results(run) == unbroken
+
+
+def test_a_full_disk_under_one_ranks_background_write_stops_all_with_the_cause(hosts, corpus, tmp_path):
+    statuses, logs = job(hosts, tmp_path, [command(corpus, tmp_path / "run")] * 2, "full")
+    assert statuses == [1, 1], logs
+    assert "On rank 1: No space left on device. The disk is full" in logs[0]
+    assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["step-000003"]
 
 
 def test_a_signal_to_one_rank_makes_all_save_and_stop(hosts, corpus, tmp_path):

@@ -1,16 +1,23 @@
 """`train --nproc`, with real processes on gloo."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import hf, small
+from support.ranks import on_ranks
 
 from narrowcast.contract.contract import Batching
 from narrowcast.contract.request import Request
 from narrowcast.contract.reshard import resharded
+from narrowcast.ranks.world import World
 from narrowcast.run.folder import RunFolder
+from narrowcast.train.host_copy import HostCopy
 from narrowcast.train.launch import prepare
+from narrowcast.train.start import open_run
 from narrowcast.train.weights import Part
 
 DENSE = {"body": "swift", "linear": "fp32", "accumulation": [1, 2], "steps": 4, "tied": False}
@@ -155,6 +162,28 @@ def test_an_ablation_is_bound_to_its_ranks(corpus, tmp_path):
     assert "threads" not in done["conditions"]
     assert len(list(tmp_path.glob("ledger/*.json"))) == 1
     assert json.loads(small.narrowcast("evidence", *flags[-3:]).out)["records"][0]["current"]
+
+
+def set_aside_and_back(rank, corpus, folder):
+    """Each step's loss, for a sharded run that stays as it is, and for one that is rebuilt from host memory."""
+    os.environ["XDG_CACHE_HOME"] = folder
+    world = World(rank, 2, dist.group.WORLD)
+    settings = {"body": "moe", "strategy": "fsdp", "device": "cpu", "data": corpus, "holdout_tokens": 200}
+    found = []
+    for name in ("stays", "leaves"):
+        run = RunFolder(Path(folder, name))
+        run.path.mkdir(exist_ok=True)
+        trainer = open_run(Request(small.SMALL | settings), run, False, world)
+        losses = [trainer.step()[0].loss for _ in range(2)]
+        if name == "leaves":
+            trainer = trainer.set_aside(HostCopy())()
+        found.append(losses + [trainer.step()[0].loss for _ in range(2)])
+    return found
+
+
+def test_a_sharded_run_comes_back_from_host_memory_as_it_left(corpus, tmp_path):
+    for stayed, left in on_ranks(2, set_aside_and_back, str(corpus), str(tmp_path)):
+        assert stayed == left
 
 
 @pytest.mark.parametrize(

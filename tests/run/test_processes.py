@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import time
 
@@ -20,14 +21,25 @@ def lines_in(run):
     return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
 
 
+def being_written(run):
+    """The step of a checkpoint that is on its way to the disk, or 0. One being pruned is hidden too, but older."""
+    names = sorted((path.name for path in run.glob("checkpoints/*")), key=step_in)
+    return step_in(names[-1]) if names and names[-1].endswith(".partial") else 0
+
+
+def step_in(name):
+    return int(re.search(r"\d+", name)[0])
+
+
 @pytest.mark.parametrize("body", ["ai", "moe"])
 def test_killed_at_random_moments_it_ends_as_an_unbroken_run_does(body, corpus, tmp_path):
     settings = {"body": body, "layers": 1, "steps": 90, "accumulation": [1, 2], "checkpoint_every": 2}
-    run, chance, mid_save, reached = tmp_path / "killed", random.Random(0), 0, []
+    run, chance, reached, cut_short = tmp_path / "killed", random.Random(0), [], set()
     assert child.finish(child.start(*command(corpus, tmp_path / "whole", **settings))) == 0
 
-    def saving():
-        return any(run.glob("checkpoints/.step-*.partial"))
+    def in_the_background():
+        """Training has gone past the step that is being written."""
+        return lines_in(run) > being_written(run) > 0
 
     for kill in range(KILLS):
         process = child.start(*command(corpus, run, **settings), *["--resume"][:kill])
@@ -35,20 +47,23 @@ def test_killed_at_random_moments_it_ends_as_an_unbroken_run_does(body, corpus, 
             child.wait_until((run / ".narrowcast").exists, process)
         else:
             child.wait_until(lambda goal=2 * kill + 3: lines_in(run) >= goal, process)
-        if kill % 5 in (1, 3):
-            child.wait_until(saving, process)
+        if kill % 5 == 1:
+            child.wait_until(lambda: being_written(run), process)
+        elif kill % 5 == 3:
+            child.wait_until(in_the_background, process)
         else:
             time.sleep(chance.uniform(0, 0.03))
         process.kill()
         assert child.finish(process) == -signal.SIGKILL
-        mid_save += kill % 5 != 0 and saving()
+        if in_the_background():
+            cut_short.add(being_written(run))
         reached.append(lines_in(run))
 
-    assert mid_save >= 3
+    assert len(cut_short) >= 3
     assert reached[1] < 45 < reached[-1]  # the change of tier
     assert child.finish(child.start(*command(corpus, run, **settings), "--resume")) == 0
     assert results(run) == results(tmp_path / "whole")
-    assert not saving()
+    assert not any(run.glob("checkpoints/.*"))
     assert narrowcast("audit", run).status == 0
 
 

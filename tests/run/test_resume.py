@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import json
 import os
@@ -7,8 +8,11 @@ import pytest
 from safetensors.torch import load_file
 from support.small import contents, metrics, narrowcast, results, resume, train
 
+from narrowcast.backends import choices
+from narrowcast.backends import device as devices
 from narrowcast.nn.precision import Precision
-from narrowcast.train import saving
+from narrowcast.train import saving, start, trainer
+from narrowcast.train.state import TrainState
 
 RAMP = {"steps": 9, "accumulation": [1, 2, 3], "checkpoint_every": 2}
 
@@ -38,6 +42,29 @@ def test_a_resume_that_forgot_the_scale_histories_would_not(corpus, tmp_path, mo
     monkeypatch.setattr(Precision, "load_state_dict", lambda self, state: None)
     resume(tmp_path / "parts")
     assert results(tmp_path / "parts")[0] != results(tmp_path / "whole")[0]
+
+
+@pytest.mark.parametrize("changed", [None, "python", "torch", "triton", "device"])
+def test_a_resume_repeats_the_kernel_choices_on_the_same_device_and_versions(changed, corpus, tmp_path, monkeypatch):
+    def manifest(step):
+        return json.loads((tmp_path / f"checkpoints/step-00000{step}/manifest.json").read_text())
+
+    monkeypatch.setattr(choices, "made", {})
+    train(corpus, tmp_path, "--stop-after", 1)
+    assert "kernels" not in manifest(1)
+    choices.made["cast 8 8"] = "wide"
+    resume(tmp_path, "--stop-after", 2)
+    assert manifest(2)["kernels"] == {"cast 8 8": "wide"}
+
+    choices.made["cast 8 8"] = "tall"
+    engine, describe, when_built = start.engine(), devices.describe, []
+    if changed == "device":
+        monkeypatch.setattr(devices, "describe", lambda d: dataclasses.replace(describe(d), model="another"))
+    elif changed:
+        monkeypatch.setattr(start, "engine", lambda: engine | {changed: "0.1"})
+    monkeypatch.setattr(trainer, "TrainState", lambda *a: when_built.append(dict(choices.made)) or TrainState(*a))
+    assert resume(tmp_path, "--stop-after", 3).status == 0
+    assert when_built == [{"cast 8 8": "wide" if changed in (None, "python") else "tall"}]
 
 
 def test_a_resume_finds_its_data_from_anywhere_across_stages_of_a_users_body(corpus, tmp_path, monkeypatch):

@@ -16,6 +16,13 @@ class Memory:
     state: int
     cached_weights: int
     activations: int
+    gradients: int
+    """The part of `state` that is freed after each step."""
+
+    @property
+    def transient(self) -> int:
+        """What a step takes and gives back."""
+        return self.gradients + self.activations
 
     @property
     def total(self) -> int:
@@ -49,6 +56,7 @@ def estimate_memory(contract: Contract) -> Memory:
     shards = contract.ranks // contract.control.replicas if sharding else 1
     return Memory(
         state=2 * (BYTES[adam.weights] + BYTES[adam.moments]) * parameter_count(model) // shards,
+        gradients=BYTES[adam.weights] * parameter_count(model) // shards,
         cached_weights=int(cached * (precision.cache_weights and not sharding)),
         activations=int(per_token * schedule.microbatch * schedule.sequence),
     )

@@ -89,7 +89,12 @@ def _loop(trainer: Trainer) -> Outcome:
     board_folder = run.path / "tensorboard" if control.tensorboard and trainer.world.rank == 0 else None
     line: dict[str, Any] = {}
     asked = None
-    with stop_requests() as stop, progress_display(schedule, first, last) as show, board(board_folder, first) as log:
+    with (
+        stop_requests() as stop,
+        trainer.saver as saver,
+        progress_display(schedule, first, last) as show,
+        board(board_folder, first) as log,
+    ):
         for step in range(first, last + 1):
             record, line = trainer.step()
             show(record)
@@ -107,8 +112,13 @@ def _loop(trainer: Trainer) -> Outcome:
             ending = step == last or asked is not None
             # An invalid state is not saved: it would push a good checkpoint out.
             save = not trainer.invalid and (ending or _due(step, control.checkpoint_every))
+            saver.poll()
+            if step == first and not ending and _due_before(last, first, control.checkpoint_every):
+                saver.reserve()
+            if save and not ending:
+                saver.catch_up()
             if save or trainer.invalid or step == first:
-                trainer.check(save)
+                trainer.check(save, wait=ending)
             if ending or trainer.invalid:
                 break
 
@@ -134,3 +144,8 @@ def _loop(trainer: Trainer) -> Outcome:
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
+
+
+def _due_before(last: int, first: int, every: int) -> bool:
+    """Whether anything is due from step `first` up to, but not at, step `last`."""
+    return every > 0 and first + -first % every < last

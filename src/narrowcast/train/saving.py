@@ -1,49 +1,205 @@
-"""Saving a checkpoint: every rank writes its shard, and only then does rank 0 commit the manifest."""
+"""Saving checkpoints while training goes on.
 
-from typing import Any
+The state is copied to host memory, and a thread does the rest in two stages: every rank writes its shard, and only then
+does rank 0 commit the manifest. The thread never speaks to another rank. The training thread does that between steps,
+so that all ranks go on to the second stage, or fail, at the same step.
+"""
 
+import time
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from threading import Event
+from typing import Any, Self, TypeVar
+
+from torch import Tensor
+
+from narrowcast.contract.memory import estimate_memory
+from narrowcast.messages import say
 from narrowcast.optim.adamw import MOMENTS
 from narrowcast.run.checkpoint import Checkpoint
+from narrowcast.run.metrics import Metrics
 from narrowcast.run.record import Record
 from narrowcast.shards import share_of
-from narrowcast.storage import seal
+from narrowcast.train.host_copy import HostCopy, Parts, host_has_room, size_of
 from narrowcast.train.state import TrainState
 from narrowcast.train.weights import Part, weights_digest, write_tensors
 
+T = TypeVar("T")
+Stages = Generator[Future[Any], None, T]
+"""Work that pauses at each future that it has given the thread. Resumed early, it waits for that future."""
 
-def save(state: TrainState, checkpoint: Checkpoint, record: Record, manifest: dict[str, Any]) -> None:
-    world, partial = state.world, checkpoint.partial
-
-    def commit() -> None:
-        write_tensors(partial.part("scales"), state.tensors("scales"))
-        record.write(partial.folder)
-        checkpoint.commit(manifest | {"weights": weights_digest(Part(partial, "model"))}, sealed)
-
-    try:
-        world.first(lambda: partial.folder.mkdir(parents=True))
-        written = world.share(world.together(lambda: _write(state, partial)))
-        sealed = {name: checksum for own in written for name, checksum in own.items()}
-        world.first(commit)
-    finally:
-        if world.rank == 0:
-            checkpoint.discard_partial()
+_NOTICEABLE_SECONDS = 1.0
 
 
-def _write(state: TrainState, partial: Checkpoint) -> dict[str, Any]:
-    """Ranks that hold the same rows take a share of them each."""
+@dataclass(frozen=True)
+class _Shard:
+    """What one rank writes."""
+
+    parts: Parts
+    first_rows: dict[str, dict[str, int]]
+    """By part: where along its first axis each tensor begins. Empty if the rank is alone."""
+
+
+class Saver:
+    """Writes one checkpoint at a time. Every rank makes the same calls in the same order.
+
+    As a context, it leaves no write running when it ends.
+    """
+
+    def __init__(self, state: TrainState, record: Record, metrics: Metrics) -> None:
+        self._state = state
+        self._world = state.world
+        self._record = record
+        self._metrics = metrics
+        self._thread = ThreadPoolExecutor(1, "narrowcast-saving")
+        self._abandoned = Event()
+        self._copy = HostCopy()
+        self._reserving: Future[None] | None = None
+        self._stages: Stages[None] | None = None
+        self._awaited: Future[Any] | None = None
+        self._said_slow = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if error is None:
+                self.finish()
+            elif isinstance(error, Exception) and self._world.size == 1:
+                # The copy is from before the failure. Among several ranks, the others may be past asking.
+                with suppress(Exception):
+                    self.finish()
+        finally:
+            if self._stages is not None:
+                self._stages.close()
+            self._thread.shutdown()
+
+    @property
+    def busy(self) -> bool:
+        """Whether a save is under way."""
+        return self._awaited is not None
+
+    def reserve(self) -> None:
+        """Set host memory aside for the copy, once a step has made the moments. Without it, saves are in line."""
+        size = size_of(_shard_of(self._state).parts)
+        contract = self._state.contract
+        for_steps = 0 if contract.device.is_gpu else estimate_memory(contract).transient
+        if host_has_room(size + for_steps, self._world):
+            self._reserving = self._thread.submit(self._copy.reserve, size)
+        else:
+            say(
+                f"Host memory has no room for a copy of the state ({size / 1e9:,.1f} GB), so training will wait "
+                "while each checkpoint is written."
+            )
+
+    def save(self, checkpoint: Checkpoint, manifest: dict[str, Any], then: Callable[[], None], *, wait: bool) -> None:
+        """Save the state as it is now. Rank 0 calls `then` once it is on the disk, perhaps in the thread."""
+        self.finish()
+        shard = _shard_of(self._state)
+        background = not wait and self._reserving is not None
+        if background:
+            shard = self._world.together(partial(self._copied, shard))
+        self._stages = self._saving(shard, checkpoint, manifest, then, background=background)
+        self._advance()
+
+    def poll(self) -> None:
+        """Between steps: move a save on if every rank's thread is ready, and raise whatever went wrong in any."""
+        if self._awaited is not None and not self._world.largest(not self._awaited.done())[0]:
+            self._advance()
+
+    def finish(self) -> None:
+        """Wait until the save that is under way, if any, is done."""
+        while self.busy:
+            self._advance()
+
+    def catch_up(self) -> None:
+        """`finish`, for a run that has more steps to take. It says once that the disk is holding them up."""
+        started = time.monotonic()
+        self.finish()
+        if (seconds := time.monotonic() - started) > _NOTICEABLE_SECONDS and not self._said_slow:
+            self._said_slow = True
+            say(f"Waited {seconds:.0f} s for the last checkpoint. Raise --checkpoint-every, or use a faster disk.")
+
+    def _advance(self) -> None:
+        assert self._stages is not None
+        self._awaited = None  # also if the stage raises
+        self._awaited = next(self._stages, None)
+
+    def _copied(self, shard: _Shard) -> _Shard:
+        assert self._reserving is not None
+        self._reserving.result()
+        return replace(shard, parts=self._copy.take(shard.parts, self._state.device))
+
+    def _saving(
+        self,
+        shard: _Shard,
+        checkpoint: Checkpoint,
+        manifest: dict[str, Any],
+        then: Callable[[], None],
+        *,
+        background: bool,
+    ) -> Stages[None]:
+        world, hidden = self._world, checkpoint.partial
+        scales = {name: x.to("cpu", copy=True) for name, x in self._state.tensors("scales").items()}
+        logged = world.first(self._metrics.size)
+
+        def commit(sealed: dict[str, Any]) -> None:
+            if world.rank != 0:
+                return
+            write_tensors(hidden.part("scales"), scales)
+            self._record.write(hidden.folder)
+            # One checksum runs over whole weights, so those of several ranks must be read back.
+            weights = weights_digest(shard.parts["model"] if world.size == 1 else Part(hidden, "model"))
+            checkpoint.commit(manifest | {"metrics": self._metrics.seal(logged), "weights": weights}, sealed)
+            then()
+
+        try:
+            world.first(lambda: hidden.folder.mkdir(parents=True))
+            written = yield from self._stage(partial(self._write, shard, hidden), background=background)
+            sealed = {name: entry for theirs in world.share(written) for name, entry in theirs.items()}
+            yield from self._stage(partial(commit, sealed), background=background)
+        except BaseException:
+            self._abandoned.set()
+            self._thread.shutdown()
+            if world.rank == 0:
+                checkpoint.discard_partial()
+            raise
+
+    def _stage(self, work: Callable[[], T], *, background: bool) -> Stages[T]:
+        if background:
+            future = self._thread.submit(work)
+            yield future
+            work = future.result
+        return self._world.together(work)
+
+    def _write(self, shard: _Shard, hidden: Checkpoint) -> dict[str, Any]:
+        """This rank's files, and their entries for the manifest."""
+        sealed = {}
+        for part, tensors in shard.parts.items():
+            path = hidden.part(part, self._world.rank if self._world.size > 1 else None)
+            sealed[path.name] = write_tensors(path, tensors, shard.first_rows.get(part), self._abandoned)
+        return sealed
+
+
+def _shard_of(state: TrainState) -> _Shard:
+    """As views of the live tensors. Ranks that hold the same rows take a share of them each."""
     world, slots, shards = state.world, state.model.slots(), state.spread.shards
-    sealed = {}
-    for part in ("model", *MOMENTS):
-        tensors, first_rows = state.tensors(part), dict[str, int]()
-        for name, x in list(tensors.items()) if world.size > 1 else ():
+    whole = {part: state.tensors(part) for part in ("model", *MOMENTS)}
+    if world.size == 1:
+        return _Shard(whole, {})
+    parts: dict[str, dict[str, Tensor]] = {part: {} for part in whole}
+    first_rows: dict[str, dict[str, int]] = {part: {} for part in whole}
+    for part, tensors in whole.items():
+        for name, x in tensors.items():
             slot = slots.get(name) or slots.get(name.removesuffix("_scale"))
-            if slot is None or x.ndim == 0:  # every rank has all of it
-                if world.rank:
-                    del tensors[name]
-                continue
-            mine = share_of(range(len(x)), world.rank // shards, world.size // shards)
-            tensors[name], first_rows[name] = x[mine.start : mine.stop], slot.held.start + mine.start
-        path = partial.part(part, world.rank if world.size > 1 else None)
-        write_tensors(path, tensors, first_rows if world.size > 1 else None)
-        sealed[path.name] = seal(path)
-    return sealed
+            if slot is not None and x.ndim > 0:
+                mine = share_of(range(len(x)), world.rank // shards, world.size // shards)
+                parts[part][name] = x[mine.start : mine.stop]
+                first_rows[part][name] = slot.held.start + mine.start
+            elif world.rank == 0:  # every rank has all of it
+                parts[part][name] = x
+    return _Shard(parts, first_rows)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from narrowcast.backends import choices
 from narrowcast.contract.request import Request
 from narrowcast.contract.show import headline
 from narrowcast.data.sources import MARKER
@@ -76,6 +77,8 @@ def open_run(request: Request, run: RunFolder, resume: bool, world: World = ALON
     )
     if resume and world.rank == 0:
         _announce(run, record, checkpoint)
+    if checkpoint is not None:
+        world.together(lambda: _repeat_kernel_choices(checkpoint, record))
     parent = None if checkpoint else world.together(lambda: _parent_checkpoint(run, record))
     trainer = Trainer(run, launch, record, checkpoint, parent, world)
 
@@ -133,6 +136,13 @@ def _announce(run: RunFolder, record: Record, checkpoint: Checkpoint | None) -> 
     before, now = _conditions(Record.read(checkpoint.folder)), _conditions(record)
     if changed := [f"{key} ({before.get(key)} → {value})" for key, value in now.items() if before.get(key) != value]:
         say(f"Changed since then, so the last bits may differ from an unbroken run's: {', '.join(changed)}.")
+
+
+def _repeat_kernel_choices(checkpoint: Checkpoint, record: Record) -> None:
+    """Kernels differ in their last bits. But on another device, or other versions, the old ones may not even run."""
+    before, now = _conditions(Record.read(checkpoint.folder)), _conditions(record)
+    if all(before.get(key) == now.get(key) for key in ("device", "torch", "triton")):
+        choices.made.update(checkpoint.manifest.get("kernels", {}))
 
 
 def _conditions(record: Record) -> dict[str, object]:

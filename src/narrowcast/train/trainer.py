@@ -1,27 +1,32 @@
 """A run under way: its state, the watch that is kept on it, and its checkpoints."""
 
 import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from narrowcast.backends import choices
 from narrowcast.errors import CheckError
+from narrowcast.optim.adamw import MOMENTS
 from narrowcast.ranks.world import ALONE, World
 from narrowcast.run.audit import persisted
 from narrowcast.run.checkpoint import Checkpoint
 from narrowcast.run.folder import RunFolder
 from narrowcast.run.record import Record
-from narrowcast.run.trace import Column, Trace, accepted, with_moves
+from narrowcast.run.trace import Column, Move, Trace, accepted, with_moves
 from narrowcast.storage import write_document
-from narrowcast.train import saving
 from narrowcast.train.guard import Guard
 from narrowcast.train.health import Health, inspect
+from narrowcast.train.host_copy import HostCopy
 from narrowcast.train.launch import Launch, starting_weights
 from narrowcast.train.meters import Meters
 from narrowcast.train.observer import Observer, starting_point
+from narrowcast.train.saving import Saver
 from narrowcast.train.state import Progress, StepRecord, TrainState
 from narrowcast.train.validity import Course
 from narrowcast.train.weights import Part
@@ -30,29 +35,66 @@ _HEALTH_SHARE = 1 / 8
 """How much of a microbatch the routine look at the sites takes. The guard, which acts on what it sees, takes all."""
 
 
+@dataclass(frozen=True)
+class _Check:
+    """What a rank had seen by a step. A checkpoint is compared with it when the run has long moved on."""
+
+    step: int
+    rank: int
+    observed: Column
+    moves: tuple[Move, ...]
+    invalid: str | None
+    damaged_caches: list[str]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A run's state at a step: its manifest, and what reads each part."""
+
+    manifest: dict[str, Any]
+    read: Callable[[str], Mapping[str, Tensor]]
+
+
+class _OwnRows(dict[str, Tensor]):
+    """Stands in for a `Part`, with just the rows that this rank holds."""
+
+    def rows(self, name: str, wanted: range) -> Tensor:
+        return self[name]
+
+
 class Trainer:
-    """Goes on from the checkpoint `resumed`; or else begins, with the weights of `parent` if there is one."""
+    """Goes on from `resumed`; or else begins, with the weights of `parent` if there is one."""
 
     def __init__(
         self,
         run: RunFolder,
         launch: Launch,
         record: Record,
-        resumed: Checkpoint | None,
+        resumed: Checkpoint | Snapshot | None,
         parent: Checkpoint | None,
         world: World = ALONE,
     ) -> None:
         self.run, self.contract, self.record, self.world = run, launch.contract, record, world
-        weights, files = world.together(lambda: starting_weights(self.contract, resumed or parent))
-        self.state, self.feed, self.saved = TrainState(self.contract, weights, world), launch.feed(world.rank), resumed
+        self.saved = resumed if isinstance(resumed, Checkpoint) else None
+        """The last checkpoint, which may still be on its way to the disk."""
+        self._launch = launch
+        self.feed = launch.feed(world.rank)
+        if isinstance(resumed, Checkpoint):
+            resumed = Snapshot(resumed.manifest, partial(Part, resumed))
+        if resumed is None:
+            weights, files = world.together(lambda: starting_weights(self.contract, parent))
+        else:
+            weights, files = world.together(partial(resumed.read, "model")), None
+        self.state = TrainState(self.contract, weights, world)
         self.guard = Guard.stored({} if resumed is None else resumed.manifest)
         self.state.model.moved = self.guard.moved
         if resumed is None:
             self.course, earlier = Course(), {"parent": starting_point(self.state, weights, files)}
         else:
             manifest = resumed.manifest
-            self.state.restore(Progress.stored(manifest["progress"]), partial(Part, resumed))
+            self.state.restore(Progress.stored(manifest["progress"]), resumed.read)
             self.course, earlier = Course(**manifest["course"]), manifest["observed"]
+        self.saver = Saver(self.state, record, run.metrics)
         self.observer, self.meters = Observer(self.state, launch.feed(), earlier), Meters(self.contract)
         launch.corpus.witness(self.feed.held_out.start, self.feed.held_out.stop)
         self._corpora = [launch.corpus, *launch.staged.values()]
@@ -110,49 +152,77 @@ class Trainer:
             self.invalidate(f"its validation loss is {loss:.3g}, far worse than a blind guess")
         return loss
 
-    def check(self, save: bool) -> None:
-        """Compare the four columns and stop on drift. A checkpoint is saved only from a run that had none."""
-        columns = self.world.share(self.observer.column())
-        damaged = [
-            folder for own in self.world.share([str(c.folder) for c in self._corpora if c.damaged]) for folder in own
-        ]
-        # Any rank that saw something else speaks for the run, which then has drifted.
-        rank = next((rank for rank, column in enumerate(columns) if column != columns[0]), 0)
-        for suspect in dict.fromkeys([0, rank]):
-            self.world.first(partial(self._compare, columns[suspect], suspect, damaged))
+    def check(self, save: bool, *, wait: bool = True) -> None:
+        """Compare the four columns and stop on drift. A checkpoint is saved only from a run that had none.
+
+        Unless `wait`, it is written in the background if `saver` has reserved memory for that.
+        """
+        check = self._audit()
         if save:
-            self.saved = self._save(columns[0])
-            self.world.first(partial(self._compare, columns[0], 0, damaged))
-            self.world.first(lambda: self.run.prune(self.contract.control.keep_checkpoints))
+            self.saved = self.run.checkpoint(check.step)
+            then = partial(self._after_saving, check, self.saved)
+            self.saver.save(self.saved, self._manifest(check), then, wait=wait)
+
+    def set_aside(self, copy: HostCopy) -> Callable[[], "Trainer"]:
+        """Check the run, and copy it to host memory. The result builds its successor, as a resume would."""
+        manifest = self._manifest(self._audit())
+        parts = copy.take({part: self.state.tensors(part) for part in ("model", *MOMENTS, "scales")}, self.state.device)
+        snapshot = Snapshot(manifest, lambda part: _OwnRows(parts[part]))
+        return partial(Trainer, self.run, self._launch, self.record, snapshot, None, self.world)
 
     def log(self, line: dict[str, Any]) -> None:
         if self.world.rank == 0:
             self.run.metrics.append(line)
 
-    def _compare(self, observed: Column, rank: int, damaged: list[str]) -> None:
-        step, saved = self.state.progress.step, 0 if self.saved is None else self.saved.step
-        moves, check = self.guard.moves, {"step": step, "checkpoint": saved, "observed": observed}
-        write_document(self.run.audit_file, check | {"invalid": self.invalid, "moves": list(map(asdict, moves))})
+    def _audit(self) -> _Check:
+        """Returns rank 0's check, unless any rank has drifted."""
+        self.saver.finish()
+        columns = self.world.share(self.observer.column())
+        damaged = [
+            folder for own in self.world.share([str(c.folder) for c in self._corpora if c.damaged]) for folder in own
+        ]
+        check = _Check(self.state.progress.step, 0, columns[0], self.guard.moves, self.invalid, damaged)
+        self.world.first(partial(self._compare, check, self.saved))
+        # Any rank that saw something else speaks for the run, which then has drifted.
+        if rank := next((rank for rank, column in enumerate(columns) if column != columns[0]), 0):
+            self.world.first(partial(self._compare, replace(check, rank=rank, observed=columns[rank]), self.saved))
+        return check
+
+    def _compare(self, check: _Check, saved: Checkpoint | None) -> None:
+        """It reads nothing that a step changes, since the saver's thread calls it too."""
+        write_document(
+            self.run.audit_file,
+            {
+                "step": check.step,
+                "checkpoint": 0 if saved is None else saved.step,
+                "observed": check.observed,
+                "invalid": check.invalid,
+                "moves": list(map(asdict, check.moves)),
+            },
+        )
         promised = {"requested": self.record.requested, "accepted": accepted(self.contract)}
-        columns = {name: with_moves(column, moves) for name, column in promised.items()} | {"observed": observed}
-        if drift := Trace(columns | {"persisted": persisted(self.run, self.saved, moves)}).differences():
-            who = f"rank {rank}" if self.world.size > 1 else "the run"
-            lines = [f"Stopped at step {step}: {who} has drifted from its contract.", *drift.values()]
-            lines += [f"The token cache {f} was damaged. --resume makes it again." for f in dict.fromkeys(damaged)]
+        columns = {name: with_moves(column, check.moves) for name, column in promised.items()}
+        found = {"observed": check.observed, "persisted": persisted(self.run, saved, check.moves)}
+        if drift := Trace(columns | found).differences():
+            who = f"rank {check.rank}" if self.world.size > 1 else "the run"
+            lines = [f"Stopped at step {check.step}: {who} has drifted from its contract.", *drift.values()]
+            for folder in dict.fromkeys(check.damaged_caches):
+                lines.append(f"The token cache {folder} was damaged. --resume makes it again.")
             raise CheckError("\n  ".join(lines))
 
-    def _save(self, observed: Column) -> Checkpoint:
-        manifest = {
+    def _after_saving(self, check: _Check, saved: Checkpoint) -> None:
+        """Older checkpoints go only once the new one has passed the audit."""
+        self._compare(check, saved)
+        self.run.prune(self.contract.control.keep_checkpoints)
+
+    def _manifest(self, check: _Check) -> dict[str, Any]:
+        return {
             "identity": self.contract.identity,
             "progress": asdict(self.state.progress),
             "course": asdict(self.course),
             "guard": asdict(self.guard),
-            "observed": observed,
-            "metrics": self.world.first(self.run.metrics.seal),
-        }
-        checkpoint = self.run.checkpoint(self.state.progress.step)
-        saving.save(self.state, checkpoint, self.record, manifest)
-        return checkpoint
+            "observed": check.observed,
+        } | ({"kernels": dict(choices.made)} if choices.made else {})
 
     def _inspect(self, step: int, microbatches: int | None = None, share: float = 1.0) -> Health:
         with self.observer.looking_away():

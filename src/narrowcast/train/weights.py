@@ -4,18 +4,27 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
+from itertools import chain
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from narrowcast.run.checkpoint import Checkpoint
+from narrowcast.storage import sync
 
 _FIRST_ROWS = "first_rows"
 """A shard's metadata: for each tensor, where along its first axis this piece begins."""
+_DTYPES = {
+    torch.int64: "I64", torch.float64: "F64", torch.complex64: "C64", torch.float32: "F32", torch.int32: "I32",
+    torch.bfloat16: "BF16", torch.float16: "F16", torch.int16: "I16", torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2", torch.int8: "I8", torch.uint8: "U8", torch.bool: "BOOL",
+}  # fmt: skip
+"""Their names in safetensors, in the order that it stores them: widest first, which keeps every tensor aligned."""
 
 
 def weights_digest(weights: Mapping[str, Tensor]) -> str:
@@ -23,14 +32,46 @@ def weights_digest(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(weights[name].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        digest.update(_bytes_of(weights[name]))
     return digest.hexdigest()
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], first_rows: Mapping[str, int] | None = None) -> None:
-    copies = {name: x.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()}
-    # One key, since safetensors writes several in no fixed order.
-    save_file(copies, path, metadata={"format": "pt"} if first_rows is None else {_FIRST_ROWS: json.dumps(first_rows)})
+def write_tensors(
+    path: Path, tensors: Mapping[str, Tensor], first_rows: Mapping[str, int] | None = None, stop: Event | None = None
+) -> dict[str, Any]:
+    """Write a safetensors file to the disk, and return its entry for a manifest. Setting `stop` cancels it.
+
+    The bytes are those of the library's `save_file`, which would need all the tensors on the host at once, and leave
+    the file to be read again for its checksum. Writing and hashing both let go of the GIL.
+    """
+    order = list(_DTYPES)
+    ordered = dict(sorted(tensors.items(), key=lambda item: (order.index(item[1].dtype), item[0])))
+    metadata = {"format": "pt"} if first_rows is None else {_FIRST_ROWS: json.dumps(first_rows)}
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for piece in chain([_header(ordered, metadata)], map(_bytes_of, ordered.values())):
+            if stop is not None and stop.is_set():
+                raise CancelledError
+            file.write(piece)
+            digest.update(piece)
+    sync(path)
+    return {"bytes": path.stat().st_size, "sha256": digest.hexdigest()}
+
+
+def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> memoryview:
+    entries: dict[str, object] = {"__metadata__": metadata}
+    start = 0
+    for name, x in tensors.items():
+        entries[name] = {"dtype": _DTYPES[x.dtype], "shape": x.shape, "data_offsets": [start, start + x.nbytes]}
+        start += x.nbytes
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    return memoryview(len(text).to_bytes(8, "little") + text)
+
+
+def _bytes_of(x: Tensor) -> memoryview:
+    """With no copy, if it is contiguous and on the host."""
+    return x.cpu().contiguous().as_strided([x.numel()], [1]).view(torch.uint8).numpy().data
 
 
 class Part(Mapping[str, Tensor]):
