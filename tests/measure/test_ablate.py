@@ -8,8 +8,8 @@ from support import small
 from support.clocks import ablate, favouring, pretend
 
 from narrowcast.evidence.ledger import Ledger
+from narrowcast.measure.ablate.ablation import Ablation
 from narrowcast.recipes import RECIPES
-from narrowcast.train.start import open_run
 from narrowcast.train.state import TrainState
 
 RAMP = {"steps": 30, "accumulation": [1, 2, 4]}
@@ -95,20 +95,29 @@ def test_a_fast_candidate_that_goes_wrong_cannot_win(fault, reason, corpus, tmp_
     assert reason in found["candidates"][1]["reason"]
 
 
-def test_with_room_for_one_candidate_only_one_is_alive_and_the_results_are_the_same(corpus, tmp_path, monkeypatch):
-    together = ablate(corpus, tmp_path, body="ai", steps=18).json
-    alive, most = [], []
+@pytest.mark.parametrize("where", ["in host memory", "on the disk"])
+def test_with_room_for_one_candidate_only_one_is_alive_and_the_results_are_the_same(
+    where, corpus, tmp_path, monkeypatch
+):
+    settings = {"body": "ai", "steps": 18, "accumulation": [1, 2], "moments": "fp8"}
+    together = ablate(corpus, tmp_path, **settings).json
+    build, alive, most = TrainState.__init__, [], []
 
-    def counting(*arguments, **options):
-        most.append(sum(state() is not None for state in alive))
-        trainer = open_run(*arguments, **options)
-        alive.append(weakref.ref(trainer.state.model))
-        return trainer
+    def counting(self, *arguments):
+        most.append(sum(model() is not None for model in alive))
+        build(self, *arguments)
+        alive.append(weakref.ref(self.model))
 
-    monkeypatch.setattr("narrowcast.measure.ablate.runner.open_run", counting)
-    apart = ablate(corpus, tmp_path, body="ai", steps=18, memory_gb=0.006)
-    assert "do not fit in memory together" in apart.err
-    assert most == [0] * 10
+    monkeypatch.setattr(TrainState, "__init__", counting)
+    if where == "in host memory":  # as a GPU's would
+        monkeypatch.setattr(Ablation, "fits_on_the_host", lambda *_: True)
+    apart = ablate(corpus, tmp_path, memory_gb=0.0045, **settings)
+    assert f"do not fit in memory together, so each waits {where}" in apart.err
+    assert any(tmp_path.glob("ablation-1/*/checkpoints")) == (where == "on the disk")
+    assert most == [0] * 12
+    for run in tmp_path.glob("ablation-0/*seed0"):
+        assert losses(tmp_path / "ablation-1" / run.name) == losses(run)
+        assert small.narrowcast("audit", tmp_path / "ablation-1" / run.name).status == 0
     assert [c["val_loss"] for c in apart.json["candidates"]] == [c["val_loss"] for c in together["candidates"]]
     assert all(c["valid"] and c["tiers"][0]["low"] for c in apart.json["candidates"])
 

@@ -100,7 +100,8 @@ def test_windows_cover_each_step_once_within_one_tier_in_balanced_order(count, s
     assert [step for turn in design for step in turn.steps] == list(range(1, 301))
     assert all({SCHEDULE.accumulation_at(step) for step in turn.steps} == {turn.accumulation} for turn in design)
     assert min(step for turn in design for step in turn.timed) == 3 + swapping
-    assert all(a.order == b.order[::-1] for a, b in zip(design[1:23:2], design[2:24:2], strict=True))
+    assert all(a.order == b.order[::-1] for a, b in zip(design[1:13:2], design[2:14:2], strict=True))
+    assert not swapping or len(design) <= 1 + 16 * len(SCHEDULE.accumulation)
     assert {turn.order[0] for turn in design} == set(range(count))
 
 

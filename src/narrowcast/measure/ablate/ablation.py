@@ -28,13 +28,14 @@ from narrowcast.ranks.world import ALONE, World
 from narrowcast.run.folder import RunFolder
 from narrowcast.storage import write_document
 from narrowcast.text import user_path
+from narrowcast.train.host_copy import HostCopy, host_has_room
 from narrowcast.train.launch import prepare
 from narrowcast.train.process import engine
 from narrowcast.train.signals import Stop
 from narrowcast.train.start import claimed
 
-_HEADROOM = 0.8
-"""The memory estimate errs low, so candidates stay together only within this share of the device."""
+_HEADROOM = 0.9
+"""The share of the device that candidates may fill together. The rest is for its context and the allocator's gaps."""
 
 
 @dataclass(frozen=True)
@@ -74,19 +75,27 @@ class Ablation:
 
     @cached_property
     def swapping(self) -> bool:
-        """Whether the candidates must take turns in memory too. Only one at a time has activations."""
+        """Whether the candidates must take turns in memory too. Only one at a time has gradients and activations."""
         needs = [estimate_memory(contract) for contract in self.contracts]
-        together = sum(need.state + need.cached_weights for need in needs) + max(need.activations for need in needs)
+        together = sum(need.total - need.transient for need in needs) + max(need.transient for need in needs)
         return together > _HEADROOM * available_memory(self.contracts[0])
+
+    def fits_on_the_host(self, world: World) -> bool:
+        """Whether all the candidates could wait in host memory. For a CPU, that is the memory that is short."""
+        needs = map(estimate_memory, self.contracts)
+        room = host_has_room(sum(need.state - need.gradients for need in needs), world)
+        return room and self.contracts[0].device.is_gpu
 
     def run(self, folder: Path, stop: Stop, world: World = ALONE) -> Evidence:
         """However it ends, rank 0 puts what was measured into the ledger."""
         first = self.contracts[0]
-        runs = [self._runners(number, folder, world) for number in range(len(self.names))]
+        on_host = self.swapping and self.fits_on_the_host(world)
+        runs = [self._runners(number, folder, world, on_host=on_host) for number in range(len(self.names))]
         name, rivals = first.inputs.model or first.body, " against ".join(self.names)
         say(f"{name} ({first.size}) on {first.device.model}: {rivals}")
         if self.swapping:
-            say("The candidates do not fit in memory together, so each waits on the disk between its turns.")
+            where = "in host memory" if on_host else "on the disk"
+            say(f"The candidates do not fit in memory together, so each waits {where} between its turns.")
         windows: list[Window] = []
         with ExitStack() as claims:
             for runner in (runner for seeds in runs for runner in seeds):
@@ -103,10 +112,18 @@ class Ablation:
                 raise
         return Evidence(**world.first(lambda: self._keep(runs, windows, complete, folder).model_dump(mode="json")))
 
-    def _runners(self, number: int, folder: Path, world: World) -> list[Runner]:
+    def _runners(self, number: int, folder: Path, world: World, *, on_host: bool) -> list[Runner]:
         """One candidate's, a seed each."""
         request, stem = self.requests[number], f"{number}-{self.names[number]}"
-        return [Runner(request.with_flags(seed=s), RunFolder(folder / f"{stem}-seed{s}"), world) for s in self.seeds]
+        return [
+            Runner(
+                request.with_flags(seed=seed),
+                RunFolder(folder / f"{stem}-seed{seed}"),
+                world,
+                host_copy=HostCopy() if on_host else None,
+            )
+            for seed in self.seeds
+        ]
 
     def _measure(self, runs: Sequence[Sequence[Runner]], windows: list[Window], stop: Stop, world: World) -> bool:
         """Whether it got to the end."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 
 from narrowcast.contract.settings import Schedule
 
 _WINDOWS_A_TIER, _LONGEST = 48, 8
-_SHORTEST_WHEN_SWAPPING = 4
+_SWAPS_A_TIER, _SHORTEST_WHEN_SWAPPING, _LONGEST_WHEN_SWAPPING = 16, 4, 64
+"""A swap costs as much as many steps, so there are fewer windows then, and longer ones."""
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,10 @@ def turns(schedule: Schedule, candidates: int, warm_up: int, swapping: bool) -> 
             untimed = range(start, min(warm_up + 1, stop))
             yield Turn(untimed, range(0), accumulation, list(range(candidates)))
             start = untimed.stop
-        length = min(max((stop - start) // _WINDOWS_A_TIER, 1), _LONGEST)
-        length = max(length, _SHORTEST_WHEN_SWAPPING) if swapping else length
+        if swapping:
+            length = min(max(ceil((stop - start) / _SWAPS_A_TIER), _SHORTEST_WHEN_SWAPPING), _LONGEST_WHEN_SWAPPING)
+        else:
+            length = min(max((stop - start) // _WINDOWS_A_TIER, 1), _LONGEST)
         for number, first in enumerate(range(start, stop, length)):
             steps = range(first, min(first + length, stop))
             order = [(place + number // 2) % candidates for place in range(candidates)]
