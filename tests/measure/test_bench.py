@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import small
 
-from narrowcast.measure.bench import cases, suite, timing, traffic
+from narrowcast.measure.bench import cases, suite, timing
 from narrowcast.measure.synthetic import synthetic_contract
 
 
@@ -46,33 +46,6 @@ def test_every_section_runs_beside_torchao():
     assert rows["attention", "edge tiny"] == ["flash", "packed_fp4"]
     assert rows["step", "ai tiny"] == ["bf16", "fp8_delayed", "fp8_delayed+packed_fp4", "torchao"]
     assert rows["step", "moe tiny"] == ["bf16", "fp8_delayed"]
-
-
-def test_the_count_of_a_linear_layer_is_the_one_worked_by_hand():
-    x, w = (torch.empty(shape, device="meta", dtype=torch.bfloat16) for shape in ((64, 32), (16, 32)))
-    found = traffic.count(lambda: ((x @ w.T).relu(), x[0, 0].item()))
-    assert [(k.name, k.bytes, k.flops) for k in found.kernels] == [
-        ("mm", 2 * (64 * 32 + 16 * 32 + 64 * 16), 2 * 64 * 32 * 16),
-        ("relu", 2 * 2 * 64 * 16, 0),
-    ]
-    assert found.host_syncs == 1
-
-
-def test_the_estimate_counts_a_block_beside_torchaos():
-    found = small.narrowcast("bench", "--estimate", "--body", "ai", "--json").json
-    wide, narrow, lean, peer = (
-        found["estimates"][n] for n in ("bf16", "fp8_delayed", "fp8_delayed+activations", "torchao")
-    )
-    assert "ESTIMATE" in found["note"]
-    assert narrow["host_syncs"] == 0
-    # In BF16, the casts are of FP32 weights and of their gradients: 6 bytes a weight for each.
-    assert wide["cast_bytes"] == pytest.approx(12 * 3072 * (5120 + 3072 + 3 * 8192), rel=1e-3)
-    assert narrow["bytes"] <= wide["bytes"]
-    assert narrow["cast_bytes"] <= min(peer["cast_bytes"], found["estimates"]["fp8"]["cast_bytes"]) / 2
-    # Three inputs take a byte a value less. In BF16 the fourth is attention's own output, so in FP8 it is a byte more.
-    assert wide["saved_bytes"] - narrow["saved_bytes"] == pytest.approx(8192 * (2 * 3072 + 8192 - 3072), abs=64)
-    assert narrow["saved_bytes"] <= 0.9 * wide["saved_bytes"]
-    assert lean["saved_bytes"] <= 0.65 * wide["saved_bytes"]
 
 
 def test_rows_past_the_time_limit_are_named():

@@ -1,10 +1,11 @@
-"""A backend for `torch.compile` that counts kernels and makes none.
+"""A stand-in for the compiler, which counts kernels and makes none.
 
 Inductor itself lowers each graph and decides what fuses, as it would for an H100. It is stopped before it writes code.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -24,7 +25,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
@@ -36,8 +37,17 @@ _H100 = DeviceProperties(
 )
 
 
-def counting_backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """For meta tensors, under `traffic.count`."""
+@contextmanager
+def counting_compiler() -> Iterator[None]:
+    """Meanwhile, what `torch.compile` is given on meta tensors adds its kernels to `traffic.count`."""
+    try:
+        with patch("torch._inductor.compile_fx.compile_fx", _both_passes):
+            yield
+    finally:
+        torch.compiler.reset()
+
+
+def _both_passes(graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     return aot_autograd(
         fw_compiler=partial(_compile, backward=False),
         bw_compiler=partial(_compile, backward=True),
@@ -48,21 +58,26 @@ def counting_backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[.
 
 
 def _compile(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) -> Callable[[list[Any]], Any]:
-    outputs = _examples(graph.graph.output_node().args[0])
+    outputs = fx.map_arg(graph.graph.output_node().args[0], lambda node: node.meta["val"])
+    placeholders = graph.graph.find_nodes(op="placeholder")
     with _disable_current_modes(), torch.no_grad():
         launches = _scheduled(graph, inputs, backward=backward)
 
     def run(arguments: list[Any]) -> Any:
+        given = dict(zip(placeholders, arguments, strict=True))
         for launch in launches:
-            launch()
+            if isinstance(launch, Kernel):
+                record(launch)
+            else:
+                _issue(launch, given)
         return tree_map(_on_meta, outputs)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
 
 
-def _scheduled(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) -> list[Callable[[], object]]:
-    """For each of the graph's kernels, a call that counts it."""
+def _scheduled(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) -> list[Kernel | fx.Node]:
+    """The kernels that Inductor would write, and the operators that it would call, in order."""
     mode = detect_fake_mode(inputs)
     inputs = [_on_the_gpu(mode, x) for x in inputs]
     for node in graph.graph.nodes:
@@ -88,19 +103,16 @@ def _dispatch(mode: FakeTensorMode, operator: Any, types: Any, args: Any = (), k
     if operator.namespace != "narrowcast":
         return FakeTensorMode.dispatch(mode, operator, types, args, kwargs)
     with _disable_current_modes():
-        out = _call(operator, args, kwargs or {})
+        out = operator(*tree_map(_on_meta, args), **tree_map(_on_meta, kwargs or {}))
     return tree_map(partial(_on_the_gpu, mode), out)
 
 
-def _launch_of(node: Any) -> Callable[[], object] | None:
+def _launch_of(node: Any) -> Kernel | fx.Node | None:
     if node.is_extern():
-        if isinstance(node.node, ir.MultiOutput):
-            return None
-        call = node.node.fx_node
-        return partial(_call, call.target, *_examples((call.args, call.kwargs)))
+        return None if isinstance(node.node, ir.MultiOutput) else node.node.fx_node
     if not node.is_gpu() or isinstance(node.node, ir.NopKernel) or not (written := node.get_write_buffer_sizes()):
         return None
-    return partial(record, Kernel("fused", _bytes_read(node) + written))
+    return Kernel("fused", _bytes_read(node) + written)
 
 
 def _bytes_read(node: Any) -> int:
@@ -116,12 +128,11 @@ def _bytes_read(node: Any) -> int:
     )
 
 
-def _call(operator: Callable[..., object], args: Any, kwargs: Any) -> object:
-    return operator(*tree_map(_on_meta, args), **tree_map(_on_meta, dict(kwargs)))
-
-
-def _examples(nodes: Any) -> Any:
-    return fx.map_arg(nodes, lambda node: node.meta["val"])
+def _issue(call: Any, given: dict[fx.Node, Any]) -> None:
+    """The graph's inputs go in as they came, since an operator may look at more than their shapes."""
+    found = fx.map_arg((call.args, call.kwargs), lambda node: given[node] if node in given else node.meta["val"])
+    args, kwargs = tree_map(_on_meta, found)
+    call.target(*args, **kwargs)
 
 
 def _on_the_gpu(mode: FakeTensorMode, x: Any) -> Any:
@@ -132,7 +143,7 @@ def _on_the_gpu(mode: FakeTensorMode, x: Any) -> Any:
 
 
 def _on_meta(x: Any) -> Any:
-    if isinstance(x, Tensor):
+    if isinstance(x, FakeTensor):
         device = x.device if x.device.type == "cpu" else _META
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
     return _META if isinstance(x, torch.device) and x == _GPU else x

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from narrowcast.errors import first_line
 from narrowcast.hardware import Device
 from narrowcast.messages import say
-from narrowcast.models.projections import Projections
+from narrowcast.models.projections import Projections, SiteGroup
 from narrowcast.nn.deferred import Activation, written
 from narrowcast.recipes import RECIPES
 
@@ -75,4 +75,8 @@ def adopt(model: nn.Module, device: Device) -> None:
     """Hand a dense decoder's blocks over to torchao, with their sites grouped as ours are."""
     for module in list(model.modules()):
         if isinstance(module, Projections):
+            for group in module.modules():
+                if isinstance(group, SiteGroup):  # torchao casts for itself, and should not pay for our casts too
+                    group.binding.cache_weight = False
+                    group.binding.forget_weight()
             module.groups = nn.ModuleList(_Group(g.widths, linear(g.weight, device)) for g in module.groups)  # type: ignore[arg-type]

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from narrowcast.backends import device as devices
 from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Batch
 from narrowcast.measure.bench import peer
-from narrowcast.measure.bench.fusion import counting_backend
+from narrowcast.measure.bench.fusion import counting_compiler
 from narrowcast.measure.bench.traffic import Kernel, count
 from narrowcast.models import loss
 from narrowcast.train.state import TrainState
@@ -69,15 +71,13 @@ def kernels_of_a_step(contract: Contract, *, by_the_peer: bool) -> tuple[list[Ke
     """Those of a step in mid-run, and how many weights it trains."""
     batch = np.zeros((contract.schedule.microbatch, contract.schedule.sequence + 1), dtype=np.int64)
     states: list[TrainState] = []
-    count(lambda: states.append(_OnMeta(contract)))
-    (state,) = states
-    if by_the_peer:
-        peer.adopt(state.model, contract.device)
-    try:
-        with torch.compiler.set_stance(force_backend=counting_backend):
-            steps = [count(lambda: state.step([batch])) for _ in range(_STEPS)]
-    finally:
-        torch.compiler.reset()
+    # The optimizer asks what device its weights are on, and on one without kernels it would take another path.
+    with patch.object(devices, "describe", return_value=contract.device), counting_compiler():
+        count(lambda: states.append(_OnMeta(contract)))
+        (state,) = states
+        if by_the_peer:
+            peer.adopt(state.model, contract.device)
+        steps = [count(lambda: state.step([batch])) for _ in range(_STEPS)]
     return steps[-1].kernels, sum(weight.numel() for weight in state.parameters)
 
 
