@@ -1,4 +1,6 @@
 import dataclasses
+import fcntl
+import gc
 import os
 
 import pytest
@@ -39,6 +41,17 @@ def _same_on_every_machine(monkeypatch, tmp_path_factory):
     torch.manual_seed(0)
     describe = devices.describe
     monkeypatch.setattr(devices, "describe", lambda d: dataclasses.replace(describe(d), bf16=d.type == "cuda"))
+
+
+@pytest.fixture
+def whole_gpu(tmp_path_factory):
+    """For a test that needs most of the GPU's memory: xdist's workers take turns, and give the memory back."""
+    with (tmp_path_factory.getbasetemp().parent / "gpu.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

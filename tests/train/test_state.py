@@ -120,7 +120,7 @@ def test_validation_leaves_no_trace():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("body", BODIES)
-def test_a_base_body_learns_with_no_host_sync_in_a_microbatch(native, body):
+def test_a_base_body_learns_with_no_host_sync_in_a_microbatch(native, whole_gpu, body):
     from narrowcast.measure.synthetic import synthetic_contract
 
     state = TrainState(synthetic_contract({"body": body, "size": "base", "steps": 20}, native))
