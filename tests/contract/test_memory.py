@@ -6,10 +6,16 @@ from support import small
 
 from narrowcast.contract.bodies import BODIES
 from narrowcast.contract.memory import check_fits, estimate_memory
+from narrowcast.errors import InputError
 from narrowcast.hardware import TARGETS
+from narrowcast.measure.ablate.footprint import _Allocations, stored_bytes
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.train import launch
 from narrowcast.train.state import TrainState
+
+
+def on_an_h100(**settings):
+    return synthetic_contract(settings, dataclasses.replace(TARGETS["sm_90"].device, memory=80 * 10**9))
 
 
 @pytest.mark.parametrize("body", BODIES)
@@ -31,9 +37,49 @@ def test_the_estimate_is_a_floor_within_reach_of_the_bytes_really_held(body):
     assert estimate_memory(contract).state == 2 * weights + sum(moments)  # the gradients are as large as the weights
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"accumulation": 2},
+        {"recompute": True},
+        {"body": "moe", "linear": "bf16"},
+        {"moments": "fp8", "weights": "bf16", "activations": "fp8"},
+        {"linear": "fp8", "cache_weights": False},
+        {"microbatch": 1, "sequence": 8},
+    ],
+    ids=str,
+)
+def test_the_peak_is_not_above_what_a_step_really_takes(settings):
+    """On a CPU, emulation has temporaries of its own. The rehearsal holds a GPU's estimate to 5%."""
+    contract = small.contract(**{"body": "swift", "layers": 4, "microbatch": 8, "sequence": 64} | settings)
+    schedule, state = contract.schedule, TrainState(contract)
+    batches = [small.batch(0, schedule.microbatch, schedule.sequence)] * schedule.accumulation[0]
+    state.step(batches)
+    resting = stored_bytes(state.held())
+    with _Allocations() as allocations:
+        state.step(batches)
+    estimate = estimate_memory(contract)
+    assert estimate.total - estimate.transient == pytest.approx(resting, rel=0.1)
+    assert 0.5 < estimate.total / (resting + allocations.peak) <= 1
+
+
+def test_gradients_and_activations_add_up_only_under_accumulation():
+    once, twice = (estimate_memory(on_an_h100(body="ai", accumulation=n)) for n in (1, 2))
+    assert once.total < once.state + once.cached_weights + once.activations < twice.total
+    assert twice.total - once.total == pytest.approx(once.gradients, rel=0.1)
+
+
+def test_a_run_is_refused_only_beyond_the_estimates_error():
+    gigabytes = estimate_memory(on_an_h100(body="ai")).total / 1e9
+    check_fits(on_an_h100(body="ai", memory_gb=gigabytes / 1.04))
+    with pytest.raises(InputError, match="Lower --microbatch"):
+        check_fits(on_an_h100(body="ai", memory_gb=gigabytes / 1.06))
+
+
 @pytest.mark.parametrize("body", BODIES)
 def test_each_base_body_is_let_onto_an_80_gb_gpu(body):
-    contract = synthetic_contract({"body": body}, dataclasses.replace(TARGETS["sm_90"].device, memory=80 * 10**9))
+    contract = on_an_h100(body=body)
     check_fits(contract)
     assert contract.size == "base"
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import signal
@@ -8,7 +9,9 @@ from support import small
 from support.clocks import ablate, favouring, pretend
 
 from narrowcast.evidence.ledger import Ledger
+from narrowcast.hardware import TARGETS
 from narrowcast.measure.ablate.ablation import Ablation
+from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.recipes import RECIPES
 from narrowcast.train.state import TrainState
 
@@ -120,6 +123,13 @@ def test_with_room_for_one_candidate_only_one_is_alive_and_the_results_are_the_s
         assert small.narrowcast("audit", tmp_path / "ablation-1" / run.name).status == 0
     assert [c["val_loss"] for c in apart.json["candidates"]] == [c["val_loss"] for c in together["candidates"]]
     assert all(c["valid"] and c["tiers"][0]["low"] for c in apart.json["candidates"])
+
+
+@pytest.mark.parametrize(("body", "swapping"), [("ai", False), ("moe", True)])
+def test_two_base_candidates_share_an_h100_unless_they_have_experts(body, swapping):
+    device = dataclasses.replace(TARGETS["sm_90"].device, memory=85 * 10**9)
+    contracts = [synthetic_contract({"body": body, "linear": name}, device) for name in ("bf16", "fp8_delayed")]
+    assert Ablation("linear", [], range(1), [], contracts, "", []).swapping == swapping
 
 
 @pytest.mark.parametrize("how", ["signal", "error"])
