@@ -3,8 +3,10 @@ import torch
 from support import oracle
 from torch.profiler import profile
 
-from narrowcast.backends.cuda import fp4
+from narrowcast.backends import choices, chunked_attention, vendor_attention
+from narrowcast.backends.cuda import attention, fp4
 from narrowcast.backends.fused_attention import fused_attention
+from narrowcast.errors import InputError
 from narrowcast.nn.attention import CausalAttention
 
 
@@ -23,15 +25,93 @@ def with_gradients(attend, qkv, grad):
     return out, *torch.autograd.grad(out, qkv, grad.to(out))
 
 
-@pytest.mark.parametrize("shape", [(2, 17, 2, 2, 64), (1, 300, 4, 2, 64), (2, 128, 1, 1, 256), (1, 161, 3, 1, 256)])
-def test_packed_attention_matches_fp64_on_the_rounded_q_and_k(where, shape):
+def worst_error(attend, shape):
+    """Of the output and the three gradients, against FP64 on the rounded Q and K."""
     q, k, v = inputs(*shape)
     grad = torch.randn_like(q)
     exact = [oracle.scaled(q, "e2m1", -1), oracle.scaled(k, "e2m1", -1), v.detach().double().cpu()]
     expected = with_gradients(oracle.attention, [x.requires_grad_() for x in exact], grad)
-    found = with_gradients(packed(where, shape[-1]), [q, k, v], grad)
-    assert all(oracle.error(a, b) < 5e-3 for a, b in zip(found, expected, strict=True))
+    found = with_gradients(attend, [q, k, v], grad)
     assert oracle.error(found[0], oracle.attention(q, k, v)) > 0.03  # it really was FP4
+    return torch.tensor([oracle.error(a, b) for a, b in zip(found, expected, strict=True)]).max()
+
+
+def saved_bytes(attend, qkv):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        attend(*qkv)
+    return sorted(t.nbytes for t in saved if t.ndim == 4 and t.shape[3] > 1)
+
+
+@pytest.mark.parametrize("shape", [(2, 17, 2, 2, 64), (1, 300, 4, 2, 64), (2, 128, 1, 1, 256), (1, 161, 3, 1, 256)])
+def test_packed_attention_matches_fp64_on_the_rounded_q_and_k(where, shape):
+    assert worst_error(packed(where, shape[-1]), shape) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("triton storing", (2, 131, 4, 2, 256)),
+        ("triton storing tma", (1, 259, 2, 1, 256)),
+        ("triton recomputing", (1, 131, 2, 1, 256)),
+        ("triton recomputing tma", (2, 131, 2, 2, 64)),
+    ],
+)
+def test_each_design_matches_fp64(native, monkeypatch, name, shape):
+    attend = packed(native, shape[-1])
+    monkeypatch.setattr(attention, "_candidates", lambda q, k: [name])
+    with torch.device(native.name):
+        assert worst_error(attend, shape) < 5e-3
+
+
+def test_a_full_workspace_splits_the_batch_and_changes_no_bit(native, monkeypatch):
+    with torch.device(native.name):
+        attend, qkv = packed(native, 256), inputs(3, 20, 2, 1, 256)
+    grad = torch.randn_like(qkv[0])
+    whole = with_gradients(attend, qkv, grad)
+    monkeypatch.setattr(attention, "_WORKSPACE_BYTES", 2 * 2 * 128 * 128 * 2)
+    batches, storing = [], attention._storing
+    monkeypatch.setattr(attention, "_storing", lambda design, *x: batches.append(len(x[0])) or storing(design, *x))
+    assert all(map(torch.equal, with_gradients(attend, qkv, grad), whole))
+    assert batches == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("length", "head_dim", "first"),
+    [(2048, 256, "triton storing"), (8192, 256, "triton recomputing"), (2048, 64, "triton recomputing")],
+)
+def test_scores_are_stored_only_where_that_pays_and_fits(length, head_dim, first):
+    q, k = torch.empty(4, length, 16, head_dim, device="meta").split([12, 4], dim=2)
+    with choices.asked() as questions:
+        attention.PackedAttention.apply(q, None, k, None, k)
+    assert questions == {f"attention packed_fp4 4 {length} 12 4 {head_dim}": (first, f"{first} tma")}
+
+
+def test_a_vendors_kernel_gets_the_rounded_q_and_k_and_keeps_them_packed(native, monkeypatch):
+    """Without a GPU, PyTorch's kernel for the CPU stands behind its flash operators."""
+    if native.name == "cpu":
+        aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
+
+        def forward(q, k, v, dropout, causal):
+            return *aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, dropout, causal), q, q, 0, 0, q, q, q
+
+        def backward(*given):
+            return aten._scaled_dot_product_flash_attention_for_cpu_backward(*given[:6], *given[10:12])
+
+        library.impl("_scaled_dot_product_flash_attention", forward, "CPU")
+        library.impl("_scaled_dot_product_flash_attention_backward", backward, "CPU")
+    attend = packed(native, 64)
+    monkeypatch.setattr(attention, "_candidates", lambda q, k: ["flash2"])
+    with torch.device(native.name):
+        assert worst_error(attend, (2, 45, 4, 2, 64)) < 8e-3
+        qkv = inputs(1, 32, 2, 2, 64)
+    assert saved_bytes(attend, qkv) == [qkv[0].numel(), qkv[2].nbytes, qkv[2].nbytes]
+
+
+def test_packed_attention_refuses_a_cache_of_keys(native):
+    q, k, v = (x.to(native.name) for x in inputs(1, 20, 1, 1, 64))
+    with pytest.raises(InputError, match="a key for each query"):
+        packed(native, 64)(q[:, -1:], k, v)
 
 
 def test_no_token_depends_on_a_later_one(where):
@@ -57,22 +137,25 @@ def test_zero_queries_and_keys_average_the_values(where):
 def test_packing_is_exact_two_to_a_byte(native):
     x = torch.randn(2, 9, 3, 64)
     x[0, 0, 0, :8] = torch.tensor([6, 0.25, 0.75, 1.25, -1.75, 2.5, -3.5, 5])  # every tie, under a scale of 1
-    data, scales, e4m3 = fp4.pack(x.to(native.name))
-    again, values = fp4.unpack(data, scales)
-    expected = oracle.scaled(x, "e2m1", -1).transpose(1, 2)
+    q, k = ((part, None, 0.0, None) for part in x.to(native.name).split([2, 1], dim=2))
+    data, scales, e4m3 = fp4.pack(q, k, scaled=False)
+    out, grad = torch.randn(2, 2, 9, 2, 64).to(native.name)
+    again, values, offsets = fp4.unpack(data, scales, out, grad)
+    expected = oracle.scaled(x, "e2m1", -1)
     assert data.nbytes == x.numel() // 2
-    assert torch.equal((e4m3.double() * fp4.UNPACKED_STEP * scales[..., None]).cpu(), expected)
+    assert torch.equal((e4m3.double() * fp4.UNPACKED_STEP * scales[..., :9, None]).cpu(), expected.transpose(1, 2))
     assert torch.equal(again.view(torch.uint8), e4m3.view(torch.uint8))
-    assert torch.equal(values.cpu(), expected.float().bfloat16())
+    for found in (values, fp4.unpack_values(data, scales), fp4.pack(q, k, scaled=True)[2]):
+        assert torch.equal(found.cpu(), expected.float().bfloat16())
+    assert oracle.error(offsets[..., :9], (out * grad).sum(-1).mT) < 1e-6
+    assert not scales[..., 9:].any()
+    assert not offsets[..., 9:].any()
 
 
 def test_backward_keeps_q_and_k_packed(native):
     with torch.device(native.name):
-        attend, qkv, saved = packed(native, 64), inputs(1, 32, 2, 2, 64), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        attend(*qkv)
-    large = sorted(t.nbytes for t in saved if t.ndim == 4)
-    assert large == [qkv[0].numel() // 2] * 2 + [qkv[2].nbytes] * 2  # Q and K; V and the output
+        attend, qkv = packed(native, 64), inputs(1, 32, 2, 2, 64)
+    assert saved_bytes(attend, qkv) == [qkv[0].numel(), qkv[2].nbytes, qkv[2].nbytes]  # Q with K; V; the output
 
 
 @pytest.mark.parametrize("head_dim", [32, 64, 256, 512])
@@ -84,3 +167,48 @@ def test_flash_matches_fp64_and_never_takes_the_math_kernel(head_dim):
     assert [event.key for event in seen.key_averages() if "_scaled_dot_product" in event.key] == [
         "aten::_scaled_dot_product_flash_attention_for_cpu"
     ]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_flash_is_traced_whole_and_names_its_work(dynamic):
+    torch.compiler.reset()
+    qkv = [x.detach().clone() for x in inputs(3, 33, 4, 2, 32)]
+    with choices.asked() as questions:
+        out = torch.compile(fused_attention, backend="aot_eager", fullgraph=True, dynamic=dynamic)(*qkv)
+    assert torch.equal(out, fused_attention(*qkv))
+    assert list(questions) == [f"attention flash float32 causal {'any any' if dynamic else '3 33'} 4 2 32"]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-3)])
+@pytest.mark.parametrize("shape", [(2, 75, 4, 2, 512), (1, 32, 1, 1, 40), (2, 1, 2, 1, 8)])
+def test_chunked_attention_matches_fp64(monkeypatch, shape, dtype, tolerance):
+    monkeypatch.setattr(chunked_attention, "_MOST_TOKENS", 32)
+    qkv = [x.detach().to(dtype).requires_grad_() for x in inputs(*shape)]
+    grad = torch.randn_like(qkv[0])
+    expected = with_gradients(oracle.attention, [x.detach().double().requires_grad_() for x in qkv], grad)
+    found = with_gradients(chunked_attention.chunked_attention, qkv, grad)
+    assert all(x.dtype == dtype and x.is_contiguous() for x in found)
+    for a, b in zip(found, expected, strict=True):
+        assert (a - b).norm() <= tolerance * max(b.norm(), 1)  # one token's Q and K have no gradient
+
+
+@pytest.mark.parametrize("length", [2048, 16384])
+def test_wide_heads_are_chunked_in_bounded_memory(monkeypatch, length):
+    q, k = torch.empty(4, length, 6, 512, device="meta", dtype=torch.bfloat16, requires_grad=True).split([4, 2], dim=2)
+    sizes, product = [], chunked_attention._wide_product
+    monkeypatch.setattr(chunked_attention, "_wide_product", lambda *a: sizes.append((x := product(*a)).numel()) or x)
+    assert saved_bytes(fused_attention, [q, k, k]) == [k.nbytes, k.nbytes, q.nbytes, q.nbytes]
+    assert 4 * max(sizes) <= 128 * 2**20
+    assert sum(sizes) <= 5 / 8 * 16 * length**2
+
+
+def test_an_installed_kernel_is_in_place_only_for_its_own_pass(monkeypatch):
+    from torch.nn.attention import _registry, current_flash_attention_impl
+
+    removed = []
+    handle = type("Handle", (), {"remove": lambda self: removed.append(True)})
+    monkeypatch.setitem(_registry._FLASH_ATTENTION_IMPLS, "FA3", handle)
+    with pytest.raises(ZeroDivisionError), vendor_attention._behind_flash("flash3"):
+        1 / (current_flash_attention_impl() != "FA3")
+    assert removed == [True]
+    assert current_flash_attention_impl() is None

@@ -36,7 +36,8 @@ def test_every_kernel_compiles_for_hopper_within_its_limits(tmp_path):
             assert not re.search(r"(ld|st)\.global\.b(8|16)", ptx), kernel["name"]  # all by the vector
         if kind in ("cast", "block_cast"):
             assert not re.search(r"(min|max)\.NaN", ptx)
-    casts, attention = {"amax", "cast", "block_cast", "restore"}, {"forward", "query_grad", "key_value_grad"}
+    casts = {"amax", "cast", "block_cast", "restore"}
+    attention = {"forward", "query_grad", "key_value_grad", "stored_query_grad", "stored_key_grad"}
     assert kinds == casts | attention | {"adamw", "grouped", "pack", "unpack", "write", "norm", "norm_grad"}
 
 

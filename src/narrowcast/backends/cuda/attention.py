@@ -1,4 +1,9 @@
-"""Packed-FP4 attention, forward and backward. Between the two, Q and K are kept in 4 bits."""
+"""Packed-FP4 attention, forward and backward. Between the two, Q and K are kept in 4 bits, whichever kernel runs.
+
+Backward has two shapes. `recomputing` works the scores and their gradient out again in each kernel that needs them.
+`storing` does so once, and writes the gradient to a workspace, from which Q's and K's are plain matmuls. That pays at
+head_dim 256, where the registers hold only one gradient at a time. Neither uses atomics, so both repeat bit for bit.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,82 +11,185 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from narrowcast.backends.choices import choose
 from narrowcast.backends.cuda import attention_kernels as kernels
-from narrowcast.backends.cuda.fp4 import UNPACKED_STEP, pack, unpack
+from narrowcast.backends.cuda.fp4 import TOKEN_PADDING, UNPACKED_STEP, Heads, pack, unpack, unpack_values
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.cuda.norm import by_token
 from narrowcast.backends.formulas import Formula, Rotated
+from narrowcast.backends.vendor_attention import vendor_backward, vendor_forward, vendors_for, work_of
+from narrowcast.errors import InputError
 from narrowcast.opaque import function_output, opaque
 
-_OWN = 128
+_OWN = TOKEN_PADDING
+_WORKSPACE_BYTES = 2**28
+_TWO_GRADIENTS_FIT = 64
+"""Above this head_dim, K's and V's gradients would not fit in the registers together."""
 
 
 @dataclass(frozen=True)
 class _Sweep:
+    """How many tokens a kernel takes in each turn, and how many turns' loads are under way."""
+
     tokens: int
+    stages: int = 3
     registers: int | None = None
     """A cap for each thread. At 128 two programs share a multiprocessor, and can overlap softmax and matmul."""
 
 
-# By head_dim: chosen to fit Hopper's registers and shared memory. `doctor --target sm_90` checks them.
-_SWEEPS = {
-    kernels.forward_kernel: {64: _Sweep(64, registers=128), 256: _Sweep(64)},
-    kernels.query_grad_kernel: {64: _Sweep(32, registers=128), 256: _Sweep(32)},
-    kernels.key_value_grad_kernel: {64: _Sweep(64), 256: _Sweep(32)},
+# By head_dim: chosen to fit Hopper's registers and shared memory.
+_FORWARD = {64: _Sweep(64, registers=128), 256: _Sweep(64)}
+_QUERY_GRAD = {64: _Sweep(32, registers=128), 256: _Sweep(32)}
+_QUERY_GRAD_BY_TMA = {64: _Sweep(64, registers=128), 256: _Sweep(32)}  # which needs fewer for addresses
+_KEY_GRAD = {64: _Sweep(64), 256: _Sweep(32)}
+_VALUE_GRAD = _Sweep(64)
+_STORING = _Sweep(64, stages=2)
+_FROM_STORED = _Sweep(64, stages=4)
+
+
+@dataclass(frozen=True)
+class _Design:
+    """One way to run our own kernels."""
+
+    storing: bool
+    tma: bool
+
+    def swept(self, x: Tensor, rows: int, columns: int) -> Tensor | TensorDescriptor:
+        """`elements`, or a tensor by token, for a kernel that takes it in tiles of this size."""
+        if not self.tma:
+            return x
+        matrices = x if x.ndim == 3 else x.flatten(0, 1) if x.dtype == torch.float8_e4m3fn else x.flatten(2)
+        return TensorDescriptor.from_tensor(matrices, [1, rows, columns])
+
+
+_DESIGNS = {
+    "triton storing": _Design(storing=True, tma=False),
+    "triton storing tma": _Design(storing=True, tma=True),
+    "triton recomputing": _Design(storing=False, tma=False),
+    "triton recomputing tma": _Design(storing=False, tma=True),
 }
-_BOTH_GRADIENTS_FIT = 64
-"""Above this head_dim, K's and V's gradients would not fit in the registers together, and each takes a launch."""
 
 
-def _run(
-    kernel: Any,
-    owned_heads: int,
-    q: Tensor,
-    q_scales: Tensor,
-    k: Tensor,
-    k_scales: Tensor,
-    v: Tensor,
-    *rest: Tensor | None,
-) -> None:
-    batch, heads, length, dim = q.shape
-    sweep = _SWEEPS[kernel][dim]
-    launch(
-        kernel, (batch * owned_heads * tiles(length, _OWN),), q, q_scales, k, k_scales, v, *rest, length,
-        HEADS=heads, SHARE=heads // k.shape[1], DIM=dim, V_STRIDE=v.stride(1),
-        SCORE=math.log2(math.e) * UNPACKED_STEP**2 / dim**0.5,
-        OWN=_OWN, SWEEP=sweep.tokens, num_warps=8, num_stages=3, maxnreg=sweep.registers,
-    )  # fmt: skip
+def _candidates(q: Tensor, k: Tensor) -> list[str]:
+    _, length, heads, dim = q.shape
+    storing = dim > _TWO_GRADIENTS_FIT and _sequences_that_fit(length, heads) > 0
+    ours = [name for name, design in _DESIGNS.items() if design.storing == storing]
+    vendors = vendors_for(q, k, torch.bfloat16, masked=False) if q.is_cuda else ()
+    return ours + [name for name in vendors if name != "efficient"]
 
 
-def _packed(x: Tensor, formula: Formula | None) -> tuple[Tensor, Tensor, Tensor]:
-    if formula is None:
-        return pack(x)
-    assert isinstance(formula, Rotated)
-    return pack(formula.x, formula.gain, formula.eps, formula.rotary)
+def _stored_tiles(length: int, heads: int) -> int:
+    """Of one sequence."""
+    across = tiles(length, _OWN)
+    return heads * across * (across + 1) // 2
+
+
+def _sequences_that_fit(length: int, heads: int) -> int:
+    return _WORKSPACE_BYTES // (_stored_tiles(length, heads) * _OWN**2 * torch.bfloat16.itemsize)
+
+
+def _run(kernel: Any, sweep: _Sweep, heads: int, v: Tensor, *tensors: Any, owns_keys: bool = False) -> None:
+    """Launch a program for each tile of each query head, or of each key head. `v` gives the sizes."""
+    batch, length, kv_heads, dim = v.shape
+    grid = (batch * (kv_heads if owns_keys else heads) * tiles(length, _OWN),)
+    sizes: dict[str, Any] = {"HEADS": heads, "KV_HEADS": kv_heads, "DIM": dim, "OWN": _OWN, "SWEEP": sweep.tokens}
+    if "SCORE" in kernel.arg_names:
+        sizes |= {"V_STRIDE": v.stride(1), "SCORE": math.log2(math.e) * UNPACKED_STEP**2 / dim**0.5}
+    launch(kernel, grid, *tensors, length, **sizes, num_warps=8, num_stages=sweep.stages, maxnreg=sweep.registers)
 
 
 @opaque("packed_attention")
-def _forward(q: Tensor, q_scales: Tensor, k: Tensor, k_scales: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    batch, heads, length, dim = q.shape
-    out, log_sums = v.new_empty(batch, length, heads, dim), torch.empty_like(q_scales)
-    _run(kernels.forward_kernel, heads, q, q_scales, k, k_scales, by_token(v.bfloat16()), out, log_sums)
-    return out, log_sums
+def _forward(
+    name: str, v: Tensor,
+    q: Tensor, q_gain: Tensor | None, q_eps: float, q_rotary: Tensor | None,
+    k: Tensor, k_gain: Tensor | None, k_eps: float, k_rotary: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The output, the softmax's statistics, and Q and K's bytes and scales."""
+    batch, _, heads, dim = q.shape
+    design = _DESIGNS.get(name)
+    packed, scales, copy = pack((q, q_gain, q_eps, q_rotary), (k, k_gain, k_eps, k_rotary), scaled=design is None)
+    narrow_v = by_token(v.bfloat16())
+    if design is None:
+        out, log_sums = vendor_forward(name, copy[:, :, :heads], copy[:, :, heads:], narrow_v)
+        return out.to(v.dtype), log_sums, packed, scales
+
+    out = v.new_empty(q.shape)
+    log_sums = scales.new_empty(batch, heads, scales.shape[2])
+    sweep = _FORWARD[dim]
+    swept = [design.swept(x, sweep.tokens, dim) for x in (copy, narrow_v)]
+    _run(kernels.forward_kernel, sweep, heads, narrow_v, copy, scales, *swept, out, log_sums)
+    return out, log_sums, packed, scales
 
 
 @opaque("packed_attention_backward")
 def _backward(
-    grad: Tensor, v: Tensor, out: Tensor, log_sums: Tensor,
-    q_packed: Tensor, q_scales: Tensor, k_packed: Tensor, k_scales: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    (q_e4m3, q_values), (k_e4m3, k_values) = unpack(q_packed, q_scales), unpack(k_packed, k_scales)
-    operands, grad = (q_e4m3, q_scales, k_e4m3, k_scales, by_token(v.bfloat16())), grad.bfloat16().contiguous()
-    q_grad, k_grad, v_grad = out.new_empty(out.shape), v.new_empty(v.shape), v.new_empty(v.shape)
-    offsets = torch.empty_like(log_sums)
-    _run(kernels.query_grad_kernel, out.shape[2], *operands, k_values, out, grad, log_sums, offsets, q_grad)
-    for wanted in [(k_grad, v_grad)] if v.shape[3] <= _BOTH_GRADIENTS_FIT else [(k_grad, None), (None, v_grad)]:
-        _run(kernels.key_value_grad_kernel, v.shape[2], *operands, q_values, grad, log_sums, offsets, *wanted)
-    return q_grad, k_grad, v_grad
+    name: str, grad: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, packed: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch, length, heads, _ = out.shape
+    design = _DESIGNS.get(name)
+    narrow_v = by_token(v.bfloat16())
+    grad = grad.bfloat16().contiguous()
+    if design is None:
+        values = unpack_values(packed, scales)
+        q, k = values.split([heads, v.shape[2]], dim=2)
+        q_grad, k_grad, v_grad = vendor_backward(name, grad, q, k, narrow_v, out.bfloat16(), log_sums)
+        return q_grad.to(v.dtype), k_grad.to(v.dtype), v_grad.to(v.dtype)
+
+    elements, values, offsets = unpack(packed, scales, out, grad)
+    grads = out.new_empty(out.shape), v.new_empty(v.shape), v.new_empty(v.shape)
+    tensors = elements, scales, narrow_v, log_sums, offsets, grad, values, *grads
+    if not design.storing:
+        _recomputing(design, *tensors)
+    elif (groups := tiles(batch, _sequences_that_fit(length, heads))) == 1:
+        _storing(design, *tensors)
+    else:
+        for group in zip(*(x.tensor_split(groups) for x in tensors), strict=True):
+            _storing(design, *group)
+    return grads
+
+
+def _recomputing(
+    design: _Design, elements: Tensor, scales: Tensor, v: Tensor, log_sums: Tensor, offsets: Tensor, grad: Tensor,
+    values: Tensor, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor,
+) -> None:  # fmt: skip
+    heads, dim = grad.shape[2:]
+    sweep = (_QUERY_GRAD_BY_TMA if design.tma else _QUERY_GRAD)[dim]
+    swept = [design.swept(x, sweep.tokens, dim) for x in (elements, v, values)]
+    _run(kernels.query_grad_kernel, sweep, heads, v, elements, scales, grad, log_sums, offsets, *swept, q_grad)
+
+    together = [(_KEY_GRAD[dim], k_grad, v_grad)]
+    apart = [(_KEY_GRAD[dim], k_grad, None), (_VALUE_GRAD, None, v_grad)]
+    for sweep, *wanted in together if dim <= _TWO_GRADIENTS_FIT else apart:
+        swept = [design.swept(x, sweep.tokens, dim) for x in (elements, grad, values)]
+        tensors = elements, scales, v, log_sums, offsets, *swept, *wanted, None
+        _run(kernels.key_value_grad_kernel, sweep, heads, v, *tensors, owns_keys=True)
+
+
+def _storing(
+    design: _Design, elements: Tensor, scales: Tensor, v: Tensor, log_sums: Tensor, offsets: Tensor, grad: Tensor,
+    values: Tensor, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor,
+) -> None:  # fmt: skip
+    batch, length, heads, dim = grad.shape
+    workspace = grad.new_empty(batch * _stored_tiles(length, heads), _OWN, _OWN)
+    swept = [design.swept(x, _STORING.tokens, dim) for x in (elements, grad)]
+    written = design.swept(workspace, _OWN, _STORING.tokens)
+    tensors = elements, scales, v, log_sums, offsets, *swept, None, None, v_grad, written
+    _run(kernels.key_value_grad_kernel, _STORING, heads, v, *tensors, owns_keys=True)
+
+    swept_values = design.swept(values, _FROM_STORED.tokens, dim)
+    by_queries = design.swept(workspace, _OWN, _FROM_STORED.tokens)
+    by_keys = design.swept(workspace, _FROM_STORED.tokens, _OWN)
+    _run(kernels.stored_key_grad_kernel, _FROM_STORED, heads, v, k_grad, by_queries, swept_values, owns_keys=True)
+    _run(kernels.stored_query_grad_kernel, _FROM_STORED, heads, v, q_grad, by_keys, swept_values)
+
+
+def _heads(x: Tensor, formula: Formula | None) -> Heads:
+    if formula is None:
+        return x, None, 0.0, None
+    assert isinstance(formula, Rotated)
+    return formula.x, formula.gain, formula.eps, formula.rotary
 
 
 class PackedAttention(torch.autograd.Function):
@@ -91,12 +199,15 @@ class PackedAttention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
     ) -> Tensor:
-        (q_packed, q_scales, q_e4m3), (k_packed, k_scales, k_e4m3) = _packed(q, q_formula), _packed(k, k_formula)
-        out, log_sums = _forward(q_e4m3, q_scales, k_e4m3, k_scales, v)
-        ctx.save_for_backward(v, out, log_sums, q_packed, q_scales, k_packed, k_scales)
+        if q.shape[1] != k.shape[1]:
+            raise InputError(f"packed_fp4 needs a key for each query, not {k.shape[1]} for {q.shape[1]}. Use flash.")
+        name = choose("attention packed_fp4", work_of(q, k), {name: name for name in _candidates(q, k)})
+        out, *kept = _forward(name, v, *_heads(q, q_formula), *_heads(k, k_formula))
+        ctx.kernel = name
+        ctx.save_for_backward(v, out, *kept)
         return function_output(out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q_grad, k_grad, v_grad = _backward(grad, *ctx.saved_tensors)
+        q_grad, k_grad, v_grad = _backward(ctx.kernel, grad, *ctx.saved_tensors)
         return q_grad, None, k_grad, None, v_grad

@@ -1,8 +1,12 @@
 """Q and K as E2M1, two to a byte, with one scale for each token and head.
 
-Hopper has no FP4 matmul, so the attention kernels read E4M3 copies, which are exact. The copies are made once for a
-pass and then dropped: unpacking inside the attention loop would redo that work for every tile of queries.
+They share every tensor here, Q's heads first, so that one launch serves both. The bytes, the scales and the
+`elements` are [batch, heads, length, ...], which keeps each head's tokens together. Hopper has no FP4 matmul, so the
+elements are E4M3 copies, which are exact. The `values` are elements times scales, as BF16 [batch, length, heads, dim].
+Copies are made once for a pass and then dropped: unpacking inside attention's loop would redo that for every tile.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -13,89 +17,158 @@ from narrowcast.backends.cuda.cast import INFINITY_BITS, magnitude_bits, scale_f
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.cuda.norm import by_token, normed_rows
 from narrowcast.formats import E2M1
-from narrowcast.opaque import opaque
 
 UNPACKED_STEP = 2.0**6
 """Moving an E2M1's bits into an E4M3 gives its value divided by this."""
 
+TOKEN_PADDING = 128
+"""Scales and offsets are padded with zeros to a multiple of this many tokens."""
+
+Heads = tuple[Tensor, Tensor | None, float, Tensor | None]
+"""x [batch, length, heads, dim], and the gain, eps and rotary table of a norm and rotation to apply first, if any."""
+
 _TILE_ELEMENTS = 4096
-_STEP, _LARGEST = tl.constexpr(UNPACKED_STEP), tl.constexpr(E2M1.max)
+_PADDING = tl.constexpr(TOKEN_PADDING)
+_STEP = tl.constexpr(UNPACKED_STEP)
+_LARGEST = tl.constexpr(E2M1.max)
 
 
 @triton.jit
-def _as_e4m3(codes: tl.tensor) -> tl.tensor:
-    return (((codes & 8) << 4) | ((codes & 7) << 2)).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+def _place(length: tl.tensor, HEADS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """This program's batch, head and column of tokens, and the padded length. Neighbours share their angles."""
+    tile = tl.program_id(0) // HEADS
+    batch = (tile // tl.cdiv(length, TILE)).to(tl.int64)
+    tokens = tile % tl.cdiv(length, TILE) * TILE + tl.arange(0, TILE)[:, None]
+    return batch, tl.program_id(0) % HEADS, tokens, tl.cdiv(length, _PADDING) * _PADDING
+
+
+@triton.jit
+def _read(
+    x: tl.tensor, gain: tl.tensor, eps: tl.tensor, rotary: tl.tensor, sines: tl.tensor,
+    starts: tl.tensor, tokens: tl.tensor, inside: tl.tensor, DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    dims = tl.arange(0, DIM)[None, :]
+    if gain is None:
+        rows = tl.load(x + starts + dims, inside, other=0.0)
+    else:
+        rows = normed_rows(x + starts, gain, rotary, rotary + sines, eps, tokens, dims, inside, DIM)
+    return rows.to(tl.float32)
+
+
+@triton.jit
+def _write_copies(
+    elements: tl.tensor, values: tl.tensor, codes: tl.tensor, scale: tl.tensor,
+    batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, length: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr,
+) -> None:  # fmt: skip
+    dims = tl.arange(0, DIM)[None, :]
+    e4m3 = (((codes & 8) << 4) | ((codes & 7) << 2)).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    if elements is not None:
+        tl.store(elements + ((batch * HEADS + head) * length + tokens) * DIM + dims, e4m3, tokens < length)
+    if values is not None:
+        scaled = (e4m3.to(tl.float32) * _STEP * scale).to(tl.bfloat16)
+        tl.store(values + ((batch * length + tokens) * HEADS + head) * DIM + dims, scaled, tokens < length)
 
 
 @triton.jit
 def pack_kernel(
-    x: tl.tensor, gain: tl.tensor, cos: tl.tensor, sin: tl.tensor, packed: tl.tensor, scales: tl.tensor,
-    unpacked: tl.tensor, eps: tl.tensor, count: tl.tensor, length: tl.tensor, heads: tl.tensor, stride: tl.tensor,
-    DIM: tl.constexpr, TILE: tl.constexpr,
+    q: tl.tensor, q_gain: tl.tensor, q_eps: tl.tensor, q_rotary: tl.tensor, q_sines: tl.tensor, q_stride: tl.tensor,
+    k: tl.tensor, k_gain: tl.tensor, k_eps: tl.tensor, k_rotary: tl.tensor, k_sines: tl.tensor, k_stride: tl.tensor,
+    packed: tl.tensor, scales: tl.tensor, elements: tl.tensor, values: tl.tensor, length: tl.tensor,
+    Q_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """From [batch, length, heads, DIM] to [batch, heads, length, ...], which keeps each head's tokens together."""
-    rows, dims = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE), tl.arange(0, DIM)[None, :]
-    inside = rows < count
-    token, head, batch = rows % length, rows // length % heads, rows // length // heads
-    starts = (x + (batch * length + token) * stride + head * DIM)[:, None]
-    if gain is None:
-        values = tl.load(starts + dims, inside[:, None], other=0.0).to(tl.float32)
+    batch, head, tokens, padded = _place(length, HEADS, TILE)
+    inside = tokens < length
+    if head < Q_HEADS:
+        starts = (batch * length + tokens) * q_stride + head * DIM
+        x = _read(q, q_gain, q_eps, q_rotary, q_sines, starts, tokens, inside, DIM)
     else:
-        values = normed_rows(starts, gain, cos, sin, eps, token[:, None], dims, inside[:, None], DIM).to(tl.float32)
-    amax = tl.max(magnitude_bits(values), axis=1)
-    scale = scale_for(amax, _LARGEST)
-    tl.store(scales + rows, tl.where(amax < INFINITY_BITS, scale, float("nan")), inside)
+        starts = (batch * length + tokens) * k_stride + (head - Q_HEADS) * DIM
+        x = _read(k, k_gain, k_eps, k_rotary, k_sines, starts, tokens, inside, DIM)
+    amax = tl.max(magnitude_bits(x), axis=1)[:, None]
+    scale = tl.where(amax < INFINITY_BITS, scale_for(amax, _LARGEST), float("nan"))
+    tl.store(scales + (batch * HEADS + head) * padded + tokens, scale, inside)
 
     # The grid is 0, 0.5, 1, 1.5, 2, 3, 4, 6. A code counts the midpoints passed, and a tie goes to the even one.
-    y = tl.abs(values) * tl.div_rn(1.0, scale)[:, None]
-    codes = tl.where(values < 0, 8, 0) + (y > 0.25) + (y >= 0.75) + (y > 1.25) + (y >= 1.75)
+    y = tl.abs(x) * tl.div_rn(1.0, scale)
+    codes = tl.where(x < 0, 8, 0) + (y > 0.25) + (y >= 0.75) + (y > 1.25) + (y >= 1.75)
     codes = codes + (y > 2.5) + (y >= 3.5) + (y > 5.0)
     low, high = tl.split(tl.reshape(codes, (TILE, DIM // 2, 2)))
-    pairs = rows[:, None] * (DIM // 2) + tl.arange(0, DIM // 2)[None, :]
-    tl.store(packed + pairs, (low | (high << 4)).to(tl.uint8), inside[:, None])
-    tl.store(unpacked + rows[:, None] * DIM + dims, _as_e4m3(codes), inside[:, None])
+    rows = (batch * HEADS + head) * length + tokens
+    tl.store(packed + rows * (DIM // 2) + tl.arange(0, DIM // 2)[None, :], (low | (high << 4)).to(tl.uint8), inside)
+    _write_copies(elements, values, codes, scale, batch, head, tokens, length, HEADS, DIM)
 
 
 @triton.jit
 def unpack_kernel(
-    packed: tl.tensor, scales: tl.tensor, unpacked: tl.tensor, values: tl.tensor,
-    count: tl.tensor, DIM: tl.constexpr, TILE: tl.constexpr,
+    packed: tl.tensor, scales: tl.tensor, elements: tl.tensor, values: tl.tensor,
+    out: tl.tensor, grad: tl.tensor, offsets: tl.tensor, length: tl.tensor,
+    Q_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
-    inside, places = rows < count, rows * DIM + tl.arange(0, DIM)[None, :]
+    batch, head, tokens, padded = _place(length, HEADS, TILE)
+    inside = tokens < length
+    rows = (batch * HEADS + head) * length + tokens
     pairs = tl.load(packed + rows * (DIM // 2) + tl.arange(0, DIM // 2)[None, :], inside, other=0)
-    elements = _as_e4m3(tl.interleave(pairs & 15, pairs >> 4))
-    tl.store(unpacked + places, elements, inside)
-    scale = tl.load(scales + rows, inside, other=0.0)
-    tl.store(values + places, (elements.to(tl.float32) * _STEP * scale).to(tl.bfloat16), inside)
+    scale = tl.load(scales + (batch * HEADS + head) * padded + tokens)
+    codes = tl.interleave(pairs & 15, pairs >> 4)
+    _write_copies(elements, values, codes, scale, batch, head, tokens, length, HEADS, DIM)
+    if offsets is not None:  # noqa: SIM102 - this test is made when compiling, and the next when running
+        if head < Q_HEADS:
+            places = ((batch * length + tokens) * Q_HEADS + head) * DIM + tl.arange(0, DIM)[None, :]
+            terms = tl.load(out + places, inside, other=0.0).to(tl.float32) * tl.load(grad + places, inside, other=0.0)
+            tl.store(offsets + (batch * Q_HEADS + head) * padded + tokens, tl.sum(terms, axis=1)[:, None])
 
 
-@opaque("pack_heads")
-def pack(
-    x: Tensor, gain: Tensor | None = None, eps: float = 0.0, rotary: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """x [batch, length, heads, dim] → its packed bytes, scales and E4M3 copy, all [batch, heads, length, ...].
-
-    With a gain, it is normed and rotated on the way.
-    """
-    x, (cos, sin) = by_token(x), (None, None) if rotary is None else rotary
-    batch, length, heads, dim = x.shape
-    packed = x.new_empty((batch, heads, length, dim // 2), dtype=torch.uint8)
-    scales = x.new_empty((batch, heads, length), dtype=torch.float32)
-    unpacked = x.new_empty((batch, heads, length, dim), dtype=torch.float8_e4m3fn)
-    count, tile = scales.numel(), _TILE_ELEMENTS // dim
-    launch(
-        pack_kernel, (tiles(count, tile),), x, gain, cos, sin, packed, scales, unpacked, eps, count, length, heads,
-        x.stride(1), DIM=dim, TILE=tile, num_warps=8,
-    )  # fmt: skip
-    return packed, scales, unpacked
+def pack(q: Heads, k: Heads, *, scaled: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The packed bytes, their scales, and the values if `scaled` or else the elements."""
+    batch, length, q_heads, dim = q[0].shape
+    heads = q_heads + k[0].shape[2]
+    packed = q[0].new_empty((batch, heads, length, dim // 2), dtype=torch.uint8)
+    scales = _new_per_token(packed, heads)
+    copy = _new_values(packed) if scaled else _new_elements(packed)
+    copies = (None, copy) if scaled else (copy, None)
+    _launch(pack_kernel, packed, q_heads, *_source(*q), *_source(*k), packed, scales, *copies)
+    return packed, scales, copy
 
 
-def unpack(packed: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The E4M3 copy, for the scores, and the scaled values in BF16, for the gradient products."""
-    dim = 2 * packed.shape[-1]
-    unpacked = packed.new_empty((*scales.shape, dim), dtype=torch.float8_e4m3fn)
-    values = packed.new_empty((*scales.shape, dim), dtype=torch.bfloat16)
-    count, tile = scales.numel(), _TILE_ELEMENTS // dim
-    launch(unpack_kernel, (tiles(count, tile),), packed, scales, unpacked, values, count, DIM=dim, TILE=tile)
-    return unpacked, values
+def unpack(packed: Tensor, scales: Tensor, out: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The elements, the values, and each query's offset, out · grad, which backward needs before it can start."""
+    q_heads = out.shape[2]
+    elements = _new_elements(packed)
+    values = _new_values(packed)
+    offsets = _new_per_token(packed, q_heads)
+    _launch(unpack_kernel, packed, q_heads, packed, scales, elements, values, out, grad, offsets)
+    return elements, values, offsets
+
+
+def unpack_values(packed: Tensor, scales: Tensor) -> Tensor:
+    values = _new_values(packed)
+    _launch(unpack_kernel, packed, 0, packed, scales, None, values, None, None, None)
+    return values
+
+
+def _source(x: Tensor, gain: Tensor | None, eps: float, rotary: Tensor | None) -> tuple[object, ...]:
+    x = by_token(x)
+    return x, gain, eps, rotary, 0 if rotary is None else rotary.stride(0), x.stride(1)
+
+
+def _new_per_token(packed: Tensor, heads: int) -> Tensor:
+    batch, _, length, _ = packed.shape
+    new = packed.new_zeros if length % TOKEN_PADDING else packed.new_empty
+    return new((batch, heads, tiles(length, TOKEN_PADDING) * TOKEN_PADDING), dtype=torch.float32)
+
+
+def _new_elements(packed: Tensor) -> Tensor:
+    batch, heads, length, pairs = packed.shape
+    return packed.new_empty((batch, heads, length, 2 * pairs), dtype=torch.float8_e4m3fn)
+
+
+def _new_values(packed: Tensor) -> Tensor:
+    batch, heads, length, pairs = packed.shape
+    return packed.new_empty((batch, length, heads, 2 * pairs), dtype=torch.bfloat16)
+
+
+def _launch(kernel: object, packed: Tensor, q_heads: int, *arguments: Any) -> None:
+    batch, heads, length, pairs = packed.shape
+    tile = _TILE_ELEMENTS // (2 * pairs)
+    grid = (batch * heads * tiles(length, tile),)
+    launch(kernel, grid, *arguments, length, Q_HEADS=q_heads, HEADS=heads, DIM=2 * pairs, TILE=tile, num_warps=8)

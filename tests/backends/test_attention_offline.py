@@ -1,0 +1,44 @@
+"""Compiling the attention kernels that a race may choose. `test_offline` has those that run when there is no race."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.kernels
+PROGRAM = """
+import json, torch
+from narrowcast.backends import choices
+from narrowcast.backends.cuda import attention
+from narrowcast.backends.cuda.launch import recorded_launches
+from narrowcast.backends.cuda.offline import compile_launches
+from narrowcast.hardware import TARGETS
+
+found = []
+for length, kv_heads, dim, tma in [(2048, 4, 256, 1), (2047, 12, 64, 1), (8191, 4, 256, 0)]:
+    x = torch.empty(4, length, 12 + 2 * kv_heads, dim, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    q, k, v = x.split([12, kv_heads, kv_heads], dim=2)
+    with choices.asked() as questions:
+        attention.PackedAttention.apply(q, None, k, None, v)
+    [(work, names)] = questions.items()
+    with choices.trying(work, names[tma]), recorded_launches() as launches:
+        attention.PackedAttention.apply(q, None, k, None, v).sum().backward()
+    sweeping = [(names[tma], launch) for launch in launches if "SWEEP" in launch.options]
+    for kernel in compile_launches(sweeping, TARGETS["sm_90"]):
+        has = {word: word in kernel.ptx for word in ("wgmma.mma_async", "mma.sync", "cp.async.bulk.tensor", "atom.")}
+        found.append([kernel.name, kernel.problems, [word for word in has if has[word]]])
+print(json.dumps(found))
+"""
+
+
+def test_every_design_compiles_for_hopper_within_its_limits():
+    compiling = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, env=compiling)
+    assert done.returncode == 0, done.stderr.decode()
+    found = json.loads(done.stdout)
+    assert len(found) == 11
+    for name, problems, instructions in found:
+        assert not problems, name
+        assert instructions == ["wgmma.mma_async", *(["cp.async.bulk.tensor"] if name.endswith("tma") else [])], name
