@@ -6,7 +6,7 @@ from narrowcast.cli.options import DeviceName, Json, answer
 from narrowcast.contract.bodies import BODIES, SIZES
 from narrowcast.errors import InputError, one_of
 
-SECTIONS = ("cast", "linear", "recipes", "attention", "step")
+SECTIONS = ("cast", "matmul", "adamw", "linear", "recipes", "attention", "step")
 
 
 def bench(

@@ -1,19 +1,24 @@
 """The work that is timed. Each function builds the candidates of one row, the baseline first."""
 
+import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from narrowcast.attentions import ATTENTIONS
+from narrowcast.backends.interface import Backend
 from narrowcast.backends.select import linear_backend
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.settings import Values
+from narrowcast.data.windows import Batch
+from narrowcast.errors import CheckError
 from narrowcast.hardware import Device, choose_backend
 from narrowcast.measure.bench import peer
-from narrowcast.measure.bench.timing import Candidates, Work
+from narrowcast.measure.bench.timing import Candidates, Rated, WholeStep, Work
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.nn.attention import CausalAttention
 from narrowcast.nn.convert import convert
@@ -23,6 +28,8 @@ from narrowcast.recipes import RECIPES
 from narrowcast.train.state import TrainState
 
 FP8_RECIPES = ("fp8", "fp8_delayed")
+_UPDATE_BYTES = 34
+"""The least for a weight: its gradient read twice, itself and two moments read and written, and its casts written."""
 
 
 def _activations(device: Device, *shape: int) -> Tensor:
@@ -34,17 +41,54 @@ def _both_passes(layer: Callable[..., Tensor], inputs: list[Tensor], weights: li
     return lambda: torch.autograd.grad(layer(*inputs), [*inputs, *weights], grad)
 
 
+def _backend(device: Device, name: str) -> Backend:
+    recipe = RECIPES[name]
+    return linear_backend(choose_backend("auto", name, device.why_not_recipe(recipe))[0], recipe, device)
+
+
 def cast(device: Device, tokens: int, width: int) -> Candidates:
-    """To FP8 in both orientations, against one copy in BF16."""
+    """To FP8 in both orientations, against one copy in BF16. Each is rated by what it must move, read once."""
     x = _activations(device, tokens, width).detach()
     work: dict[str, Work] = {"bf16": partial(x.to, torch.bfloat16, copy=True)}
     for name in FP8_RECIPES:
-        recipe = RECIPES[name]
-        backend = linear_backend(choose_backend("auto", name, device.why_not_recipe(recipe))[0], recipe, device)
+        rows = RECIPES[name].input.rows
         history = Delayed(torch.full((1,), 0.02, device=x.device), torch.zeros(1, device=x.device))
-        delayed = history if recipe.input.rows.scaling == "delayed" else None
-        work[name] = partial(backend.quantize, x, recipe.input.rows, delayed, True, True)
-    return work | ({peer.NAME: partial(peer.cast, x)} if peer.installed() else {})
+        delayed = history if rows.scaling == "delayed" else None
+        work[name] = partial(_backend(device, name).quantize, x, rows, delayed, True, True)
+    if peer.installed():
+        work[peer.NAME] = partial(peer.cast, x)
+    return {name: Rated(run, bytes=x.nbytes + 2 * x.numel()) for name, run in work.items()}
+
+
+def matmul(device: Device, tokens: int, inputs: int, outputs: int) -> Candidates:
+    """On operands that are cast already. Forward passes use FP8's fast accumulator, and backward passes do not."""
+    x, weight = (_activations(device, rows, inputs).detach() for rows in (tokens, outputs))
+    work = {}
+    for name, recipe, fast in (("bf16", "bf16", False), ("fp8", "fp8", False), ("fp8, fast accumulator", "fp8", True)):
+        backend, rows = _backend(device, recipe), RECIPES[recipe].input.rows
+        left, right = (backend.quantize(operand, rows, None, True, False)[0] for operand in (x, weight))
+        assert left is not None and right is not None
+        run = partial(backend.matmul, left, right, x.dtype, None, fast)
+        work[name] = Rated(run, flops=2 * tokens * inputs * outputs, bits=rows.element.bits)
+    return work
+
+
+def adamw(default: Contract) -> Candidates:
+    """Clipping, AdamW and the weights' casts, of a body cut to one block, against a copy of the least they can move."""
+    work: dict[str, Work] = {}
+    for name in ("bf16", "fp8_delayed"):
+        settings = {"body": default.body, "size": default.size, "layers": 1, "attention": "flash", "linear": name}
+        state = TrainState(synthetic_contract(settings | {"compile": False, "cuda_graphs": False}, default.device))
+        work[name] = partial(_update, state, [1e-3 * torch.randn_like(weight) for weight in state.parameters])
+    moved = _UPDATE_BYTES * sum(weight.numel() for weight in state.parameters)
+    source = torch.zeros(moved // 2, dtype=torch.uint8, device=state.device)
+    return {name: Rated(run, bytes=moved) for name, run in {"copy": source.clone, **work}.items()}
+
+
+def _update(state: TrainState, grads: list[Tensor]) -> None:
+    for weight, grad in zip(state.parameters, grads, strict=True):
+        weight.grad = grad
+    state.update(grads[0].new_ones(()), state.contract.optimizer.lr, 1)
 
 
 def linear(device: Device, tokens: int, inputs: int, outputs: int, compiled: bool) -> Candidates:
@@ -104,19 +148,45 @@ def attention(contract: Contract) -> Candidates:
     return work
 
 
+def step_name(contract: Contract) -> str:
+    """Of the candidate that has this contract's precision."""
+    linear, attention = contract.precision.linear, contract.precision.attention
+    return linear if attention == "flash" else f"{linear}+{attention}"
+
+
 def step(default: Contract) -> Candidates:
+    """Without CUDA graphs, since each graph would keep a pass's memory to itself."""
     variants: dict[str, Values] = {"bf16": {"linear": "bf16"}, "fp8_delayed": {"linear": "fp8_delayed"}}
-    if default.precision.attention != "flash":
-        variants[f"{default.precision.linear}+{default.precision.attention}"] = {
-            "attention": default.precision.attention
-        }
+    variants[step_name(default)] = _precision_of(default)
     if peer.installed() and not default.model.experts:
-        variants[peer.NAME] = {"linear": "bf16", "cache_weights": False}
+        variants[peer.NAME] = {"linear": "bf16"}
     return _steps(default, variants)
 
 
-def graphs(default: Contract) -> Candidates:
-    return _steps(default, {"bf16": {"linear": "bf16"}, "bf16+cuda_graphs": {"linear": "bf16", "cuda_graphs": True}})
+def graphs(contract: Contract) -> Candidates:
+    """A step at this contract's precision under CUDA graphs, against BF16's without."""
+    graphed = _precision_of(contract) | {"cuda_graphs": True}
+    return _steps(contract, {"bf16": {"linear": "bf16"}, f"{step_name(contract)}+cuda_graphs": graphed})
+
+
+def _precision_of(contract: Contract) -> Values:
+    return {"linear": contract.precision.linear, "attention": contract.precision.attention}
+
+
+class _Stamped(TrainState):
+    """Notes when the host has launched all of a step, and has only to wait for it."""
+
+    _launched = 0.0
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().update(*args, **kwargs)
+        self._launched = time.perf_counter()
+        return result
+
+    def stamped_step(self, batch: Batch) -> float:
+        if self.step([batch]).skipped:
+            raise CheckError("A step was not finite, so its update was skipped and its time would flatter it.")
+        return self._launched
 
 
 def _steps(default: Contract, variants: dict[str, Values]) -> Candidates:
@@ -124,12 +194,15 @@ def _steps(default: Contract, variants: dict[str, Values]) -> Candidates:
     shape = (default.schedule.microbatch, default.schedule.sequence + 1)
     batch = np.random.default_rng(0).integers(default.model.vocab, size=shape)
     # With a learning rate of 0 the optimizer does all its work, and no candidate's cached weights go stale.
-    common = {"body": default.body, "size": default.size, "attention": "flash", "lr": 0}
-    states: dict[str, TrainState] = {}
+    common = {"body": default.body, "size": default.size, "attention": "flash", "cuda_graphs": False, "lr": 0}
+    states: dict[str, _Stamped] = {}
     for name, settings in variants.items():
-        states[name] = state = TrainState(synthetic_contract(common | settings, default.device))
+        states[name] = state = _Stamped(synthetic_contract(common | settings, default.device))
         for own, shared in zip(state.parameters, states["bf16"].parameters, strict=True):
             own.data, state.optimizer.state[own] = shared.data, states["bf16"].optimizer.state[shared]
         if name == peer.NAME:
             peer.adopt(state.model, default.device)
-    return {name: partial(state.step, [batch]) for name, state in states.items()}
+    return {
+        name: WholeStep(partial(state.stamped_step, batch), state.contract.control.cuda_graphs)
+        for name, state in states.items()
+    }

@@ -3,18 +3,21 @@
 import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import torch
 
+from narrowcast.backends import choices
 from narrowcast.backends.device import find_device
+from narrowcast.contract.contract import Contract
 from narrowcast.errors import first_line
+from narrowcast.gpus import gpu_of
 from narrowcast.hardware import Device
 from narrowcast.measure.bench import cases, peer
-from narrowcast.measure.bench.timing import Candidates, Timing, interleave
+from narrowcast.measure.bench.timing import Candidates, Rated, Timing, WholeStep, Work, interleave
 from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.messages import say
 from narrowcast.recipes import RECIPES
@@ -25,19 +28,23 @@ WIDTHS = (512, 1024, 2048, 4096, 8192)
 TOKENS_ON_GPU, TOKENS_ON_CPU = 16_384, 128
 RECIPES_ON_CPU = (2048, 1024)
 """Tokens, and width."""
-WIDEST_GRAPHED = 1024
-"""A wider body's kernels outlast their launches."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """A row that is yet to be timed."""
+
     section: str
     name: str
     build: Callable[[], Candidates]
+    may_not_fit: bool = False
+    """Whether running out of memory is an answer, and no failure."""
 
 
 @dataclass(frozen=True)
 class Row:
+    """One piece of work, and each candidate's time for it."""
+
     section: str
     name: str
     candidates: Sequence[Timing] = ()
@@ -47,6 +54,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Results:
+    """All the rows, and where they were timed."""
+
     device: Device
     engine: dict[str, str]
     fp8_backend: str
@@ -60,20 +69,40 @@ class Results:
         return {"ok": self.ok, **asdict(self)}
 
     def as_text(self) -> str:
-        lines = [
-            (row.section, row.name, t.name, f"{1e3 * t.seconds:.3f}", f"{t.speedup:.2f}×", f"{t.low:.2f}–{t.high:.2f}")
-            for row in self.rows
-            for t in row.candidates
-        ]
         versions = ", ".join(f"{name} {number}" for name, number in self.engine.items())
-        heading = f"{self.device.model}; {versions}\nFP8 is {self.fp8_backend} here."
-        notes = [f"{row.section} {row.name}: {row.note}" for row in self.rows if row.note]
-        return "\n".join([heading, "", table(["", "work", "candidate", "ms", "speedup", "quartiles"], lines), *notes])
+        return f"{self.device.model}; {versions}\nFP8 is {self.fp8_backend} here.\n\n{rows_as_text(self.rows)}"
+
+
+def rows_as_text(rows: Sequence[Row]) -> str:
+    """A column that no row fills is left out."""
+    lines = [{"": row.section, "work": row.name} | _cells(timing) for row in rows for timing in row.candidates]
+    header = [column for column in (lines[0] if lines else ()) if any(line[column] for line in lines)]
+    notes = [f"{row.section} {row.name}: {row.note}" for row in rows if row.note]
+    timed = [table(header, ([line[column] for column in header] for line in lines))] if lines else []
+    return "\n".join([*timed, *notes])
+
+
+def _cells(timing: Timing) -> dict[str, str]:
+    def shown(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    attention = dict.fromkeys(name for work, name in timing.kernels.items() if work.startswith("attention"))
+    return {
+        "candidate": timing.name,
+        "ms": f"{1e3 * timing.seconds:.3f}",
+        "host ms": shown(timing.host_seconds and 1e3 * timing.host_seconds, ".3f"),
+        "speedup": f"{timing.speedup:.2f}×",
+        "quartiles": f"{timing.low:.2f}–{timing.high:.2f}",
+        "TFLOP/s": shown(timing.teraflops, ".4g"),
+        "TB/s": shown(timing.terabytes_a_second, ".3g"),
+        "of data sheet": shown(timing.of_data_sheet, ".0%"),
+        "CUDA graphs": {None: "", False: "no", True: "yes"}[timing.cuda_graphs],
+        "attention kernel": ", ".join(attention),
+    }
 
 
 def run_suite(where: str, sections: Sequence[str], bodies: Sequence[str], size: str | None, seconds: float) -> Results:
     deadline, device = time.monotonic() + seconds, find_device(where)
-    set_up(torch.device(device.name), deterministic=False)
     rows, longest = [], dict.fromkeys(sections, 0.0)
     for case in (case for case in _cases(device, bodies, size) if case.section in sections):
         started = time.monotonic()
@@ -81,47 +110,115 @@ def run_suite(where: str, sections: Sequence[str], bodies: Sequence[str], size: 
             rows.append(Row(case.section, case.name, note="skipped for lack of time; raise --minutes"))
             continue
         say(f"timing {case.section} {case.name}")
-        rows.append(_measure(case, torch.device(device.name)))
-        torch.compiler.reset()
-        gc.collect()
+        rows.append(measure(case, device))
         longest[case.section] = max(longest[case.section], time.monotonic() - started)
-    versions = engine() | ({peer.NAME: version(peer.NAME)} if peer.installed() else {})
-    return Results(device, versions, "emulated" if device.why_not_recipe(RECIPES["fp8"]) else "native", rows)
+    return Results(device, versions(), "emulated" if device.why_not_recipe(RECIPES["fp8"]) else "native", rows)
+
+
+def versions() -> dict[str, str]:
+    return engine() | ({peer.NAME: version(peer.NAME)} if peer.installed() else {})
+
+
+def body_contract(body: str, size: str | None, device: Device, **settings: object) -> Contract:
+    return synthetic_contract({"body": body} | ({"size": size} if size else {}) | settings, device)
+
+
+def cast_case(device: Device, width: int) -> Case:
+    tokens = TOKENS_ON_GPU if device.is_gpu else TOKENS_ON_CPU
+    return Case("cast", f"{tokens}×{width}", partial(cases.cast, device, tokens, width))
+
+
+def matmul_case(contract: Contract) -> Case:
+    """A body's largest: gate and up."""
+    shape, tokens = contract.model, contract.schedule.microbatch * contract.schedule.sequence
+    name = f"{shape.width}×{2 * shape.mlp}, {tokens} tokens"
+    return Case("matmul", name, partial(cases.matmul, contract.device, tokens, shape.width, 2 * shape.mlp))
+
+
+def body_case(section: str, contract: Contract) -> Case:
+    build = {"adamw": cases.adamw, "attention": cases.attention, "step": cases.step}[section]
+    return Case(section, f"{contract.body} {contract.size}", partial(build, contract))
+
+
+def graph_cases(default: Contract) -> list[Case]:
+    """For the body's own precision, and for BF16."""
+    if not (default.device.is_gpu and default.device.triton):
+        return []
+    wide = body_contract(default.body, default.size, default.device, linear="bf16", attention="flash")
+    name, own = f"{default.body} {default.size}, graphed", cases.step_name(default)
+    found = [] if own == "bf16" else [Case("step", f"{name} {own}", partial(cases.graphs, default), may_not_fit=True)]
+    return [*found, Case("step", name, partial(cases.graphs, wide), may_not_fit=True)]
 
 
 def _cases(device: Device, bodies: Sequence[str], size: str | None) -> Iterator[Case]:
     """What needs no compiling comes first, and then the widest steps, so that a time limit costs the least."""
     tokens = TOKENS_ON_GPU if device.is_gpu else TOKENS_ON_CPU
-    contracts = [synthetic_contract({"body": body} | ({"size": size} if size else {}), device) for body in bodies]
+    contracts = [body_contract(body, size, device) for body in bodies]
+    widest_first = sorted(contracts, key=lambda contract: -contract.model.width)
     squares = [(tokens, width, width) for width in WIDTHS]
 
     def linear(tokens: int, inputs: int, outputs: int, compiled: bool = False) -> Case:
         name = f"{inputs}×{outputs}, {tokens} tokens, {'compiled' if compiled else 'eager'}"
         return Case("linear", name, partial(cases.linear, device, tokens, inputs, outputs, compiled))
 
-    yield from (Case("cast", f"{tokens}×{width}", partial(cases.cast, device, tokens, width)) for width in WIDTHS[::2])
+    yield from (cast_case(device, width) for width in WIDTHS[::2])
+    yield matmul_case(widest_first[0])
+    yield body_case("adamw", widest_first[0])
     yield from (linear(*shape) for shape in [(2048, 256, 1024), *squares])
     count, width = (tokens, WIDTHS[-2]) if device.is_gpu else RECIPES_ON_CPU
     yield Case("recipes", f"{width}×{width}, {count} tokens, eager", partial(cases.recipes, device, count, width))
-    for contract in contracts:
-        if len(cases.attention_kinds(contract)) > 1:
-            yield Case("attention", f"{contract.body} {contract.size}", partial(cases.attention, contract))
-    for contract in sorted(contracts, key=lambda contract: -contract.model.width):
-        yield Case("step", f"{contract.body} {contract.size}", partial(cases.step, contract))
+    yield from (body_case("attention", contract) for contract in contracts if len(cases.attention_kinds(contract)) > 1)
+    yield from (body_case("step", contract) for contract in widest_first)
+    yield from (case for contract in widest_first for case in graph_cases(contract))
     if device.is_gpu and device.triton:
-        for contract in (contract for contract in contracts if contract.model.width <= WIDEST_GRAPHED):
-            yield Case("step", f"{contract.body} {contract.size}, graphed", partial(cases.graphs, contract))
         yield from (linear(*shape, compiled=True) for shape in squares)
 
 
-def _measure(case: Case, device: torch.device) -> Row:
+def measure(case: Case, device: Device) -> Row:
+    set_up(torch.device(device.name), deterministic=False)
     try:
-        candidates, note = dict(case.build()), ""
-        try:
-            candidates.get(peer.NAME, lambda: None)()
-        except Exception as error:  # whatever stops another library should not cost us the row
-            del candidates[peer.NAME]
-            note = f"{peer.NAME} failed: {first_line(error)}"
-        return Row(case.section, case.name, interleave(candidates, device), note)
+        return _timed(case, device)
     except RuntimeError as error:  # running out of memory, above all
+        if case.may_not_fit and isinstance(error, torch.OutOfMemoryError):
+            return Row(case.section, case.name, note="it does not fit in this device's memory")
         return Row(case.section, case.name, note=f"failed: {first_line(error)}", failed=True)
+    finally:
+        torch.compiler.reset()
+        gc.collect()
+
+
+def _timed(case: Case, device: Device) -> Row:
+    candidates, note = dict(case.build()), ""
+    kernels: dict[str, dict[str, str]] = {}
+    for name, work in list(candidates.items()):
+        try:
+            kernels[name] = _first_call(work, device)
+        except Exception as error:  # whatever stops another library should not cost us the row
+            if name != peer.NAME:
+                raise
+            del candidates[name]
+            note = f"{name} failed: {first_line(error)}"
+    timings = [
+        replace(timing, kernels=kernels[timing.name]) for timing in interleave(candidates, torch.device(device.name))
+    ]
+    return Row(case.section, case.name, [_described(t, candidates[t.name], device) for t in timings], note)
+
+
+def _first_call(work: Work, device: Device) -> dict[str, str]:
+    """The kernels that it chose."""
+    with choices.asked() as questions:
+        work()
+    return {question: choices.answer(question, names) for question, names in questions.items()}
+
+
+def _described(timing: Timing, work: Work, device: Device) -> Timing:
+    if isinstance(work, WholeStep) and device.is_gpu:
+        return replace(timing, cuda_graphs=work.cuda_graphs)
+    if not isinstance(work, Rated):
+        return timing
+    gpu, pace = gpu_of(device.model), (work.flops or work.bytes) / timing.seconds / 1e12
+    if not work.flops:
+        return replace(timing, terabytes_a_second=pace, of_data_sheet=pace / gpu.terabytes_a_second if gpu else None)
+    if gpu is None or (work.bits <= 8 and not gpu.has(RECIPES["fp8"])):
+        return replace(timing, teraflops=pace)
+    return replace(timing, teraflops=pace, of_data_sheet=1e12 * pace / gpu.peak(work.bits))
