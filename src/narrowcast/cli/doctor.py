@@ -1,24 +1,41 @@
+import time
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
-from narrowcast.cli.options import DeviceName, Json, answer
+from narrowcast.cli.options import DeviceName, Json, answer, output_folder
+from narrowcast.contract.request import Request
 from narrowcast.errors import InputError, one_of
 from narrowcast.hardware import TARGETS
+
+_MINUTES, _MOST_MINUTES = 8, 24 * 60
 
 
 def doctor(
     target: Annotated[
         str | None, Option(help=f"Check the kernels for a GPU that need not be here: {', '.join(TARGETS)}.")
     ] = None,
-    out: Annotated[Path | None, Option(help="With --target, keep the .ptx files in this folder.")] = None,
+    full: Annotated[
+        bool, Option("--full", help="Also time the kernels and a step, and ablate each body, into a folder.")
+    ] = False,
+    minutes: Annotated[float | None, Option(help=f"With --full, stop after this long. Default: {_MINUTES}.")] = None,
+    out: Annotated[
+        Path | None, Option(help="With --full, the folder to write; with --target, where to keep the .ptx files.")
+    ] = None,
     device: DeviceName = "auto",
     as_json: Json = False,
 ) -> None:
     """Show what this device runs natively and why not the rest, and check each native path."""
+    if full and target is not None:
+        raise InputError("--full runs on a device that is here, and --target compiles for one that is not. Give one.")
+    if full:
+        _check_fully(device, _MINUTES if minutes is None else minutes, out, as_json=as_json)
+        return
+    if minutes is not None:
+        raise InputError("--minutes limits the time that --full takes. Add --full.")
     if target is None and out is not None:
-        raise InputError("--out keeps the PTX that --target compiles. Add a target, such as --target sm_90.")
+        raise InputError("--out keeps what --full finds, or the PTX that --target compiles. Add --full, or a target.")
     if target is None:
         from narrowcast.measure.doctor import examine_device
 
@@ -29,3 +46,18 @@ def doctor(
 
         findings = examine_target(TARGETS[target], out)
     answer(as_json, findings.as_json(), findings.as_text(), findings.ok)
+
+
+def _check_fully(device: str, minutes: float, out: Path | None, *, as_json: bool) -> None:
+    if not 0 < minutes <= _MOST_MINUTES:
+        raise InputError(f"--minutes should be above 0 and at most {_MOST_MINUTES}, not {minutes:g}.")
+    folder = output_folder(Request({"out": out}), "doctor")
+    from narrowcast.backends.device import find_device
+    from narrowcast.measure.checkup.run import run_checkup
+    from narrowcast.measure.checkup.stages import stages_for
+
+    deadline = time.monotonic() + 60 * minutes
+    report = run_checkup(stages_for(find_device(device)), folder, deadline)
+    answer(as_json, report.as_json() | {"out": str(folder)}, f"{report.as_text()}\n\nAll of this is in {folder}.")
+    if report.signal is not None or not report.ok:
+        raise Exit(1 if report.signal is None else 128 + report.signal)

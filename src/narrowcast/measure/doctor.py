@@ -1,7 +1,7 @@
 """What a device runs natively, why not the rest, and whether its native paths are sound."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -53,8 +53,8 @@ class Findings:
         parts = [
             f"{self.device.model}; {', '.join(f'{name} {version}' for name, version in engine().items())}",
             table(["path", *GENERATIONS], ([path, *cells.values()] for path, cells in support().items())),
-            table(["path", "here", "why not natively"], (list(path.values()) for path in self.paths)),
-            table(["check", "result", "detail"], ((c.name, "ok" if c.ok else "FAILED", c.detail) for c in self.checks)),
+            paths_as_text(self.paths),
+            checks_as_text(self.checks),
         ]
         if self.kernels:
             columns = ["name", "shared_bytes", "registers", "spill_bytes", "fp8_matmul", "block_scaled_matmul"]
@@ -65,10 +65,11 @@ class Findings:
 
 def examine_device(name: str) -> Findings:
     device = find_device(name)
-    return Findings(device, list(_self_checks(device)))
+    return Findings(device, run_checks(device, list(self_checks(device))))
 
 
-def _self_checks(device: Device) -> Iterator[Check]:
+def self_checks(device: Device) -> dict[str, Callable[[], float]]:
+    """Each gives a native path's distance from the emulated backend, or raises if that is too far."""
     where = torch.device(device.name)
 
     def matmuls(recipe: Recipe, experts: bool) -> float:
@@ -95,11 +96,25 @@ def _self_checks(device: Device) -> Iterator[Check]:
     if device.is_gpu:
         checks["norms and SwiGLU"] = partial(activations, False)
         checks["narrow AdamW"] = lambda: selfcheck.check_adamw(select.narrow_adamw(device), where)
-    for name, check in checks.items():
+    return checks
+
+
+def run_checks(device: Device, names: Sequence[str]) -> list[Check]:
+    checks, done = self_checks(device), []
+    for name in names:
         try:
-            yield Check(name, True, f"within {check():.2%} of the emulated backend")
+            done.append(Check(name, True, f"within {checks[name]():.2%} of the emulated backend"))
         except Exception as error:  # a driver or a compiler can raise anything, and the other paths still matter
-            yield Check(name, False, first_line(error))
+            done.append(Check(name, False, first_line(error)))
+    return done
+
+
+def paths_as_text(paths: Sequence[dict[str, str]]) -> str:
+    return table(["path", "here", "why not natively"], (list(path.values()) for path in paths))
+
+
+def checks_as_text(checks: Sequence[Check]) -> str:
+    return table(["check", "result", "detail"], ((c.name, "ok" if c.ok else "FAILED", c.detail) for c in checks))
 
 
 def examine_target(target: Target, out: Path | None) -> Findings:

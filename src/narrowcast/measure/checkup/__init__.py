@@ -1,0 +1,1 @@
+"""`doctor --full`: all that a new device should be asked, most valuable first."""

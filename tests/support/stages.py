@@ -1,0 +1,35 @@
+"""Stages for a checkup's worker, which imports them by name. It starts at once, since they need no torch."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from narrowcast.measure.checkup.report import Outcome, Status
+
+
+def tell_the_process(situation):
+    return Outcome(Status.DONE, str(os.getpid()))
+
+
+def read_the_folder(situation):
+    stages = json.loads((situation.folder / "results.json").read_text())["stages"]
+    return Outcome(Status.DONE, data={stage["name"]: stage["status"] for stage in stages})
+
+
+def raise_an_error(situation):
+    raise RuntimeError(f"CUDA error: an illegal memory access, in {Path.home() / 'model.py'}")
+
+
+def crash(situation):
+    signal.raise_signal(signal.SIGKILL)
+
+
+def hang(situation):
+    time.sleep(600)
+
+
+def terminate(process, situation):
+    os.kill(process, signal.SIGTERM)
+    hang(situation)
