@@ -6,27 +6,39 @@ Usage: python benchmarks/traffic_plot.py docs/traffic.png
 import sys
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from narrowcast.measure.bench.estimate import estimate
 from narrowcast.report.plots import png
 
-SHOWN = {"torchao": "torchao FP8, eager", "bf16": "narrowcast BF16", "fp8_delayed": "narrowcast FP8, delayed"}
+SHOWN = {"fp8_delayed": "narrowcast, fp8_delayed", "torchao": "torchao FP8, compiled", "bf16": "BF16, compiled"}
+SEGMENTS = {
+    "matmuls": (["matmuls"], "#2f6db5"),
+    "attention": (["attention"], "#7aa6d9"),
+    "norms, SwiGLU, casts": (["between the matmuls"], "#e08a2e"),
+    "head, embedding": (["head", "embedding"], "#8c8c8c"),
+    "optimizer": (["optimizer"], "#3f9b6b"),
+}
 
 
 def main(out: str) -> None:
-    found = estimate(["ai"], "base").bodies["ai"]
-    counts = [found[name] for name in SHOWN]
-    casts, rest = [c.cast_bytes / 1e9 for c in counts], [(c.bytes - c.cast_bytes) / 1e9 for c in counts]
-    figure = Figure(figsize=(7.5, 2.4), layout="constrained")
+    found = estimate(["ai"], "base").step
+    steps = [found[name] for name in SHOWN]
+    figure = Figure(figsize=(8, 2.7), layout="constrained")
     axes = figure.subplots()
-    axes.barh(list(SHOWN.values()), rest, label="matmuls, attention, norms")
-    bars = axes.barh(list(SHOWN.values()), casts, left=rest, label="added by casts")
-    axes.bar_label(bars, [f"{c.bytes / 1e9:.1f} GB, {c.launches} launches" for c in counts], padding=4)
-    axes.set(xlabel="GB moved, forward and backward (less is better)", xlim=(0, 1.4 * (casts[0] + rest[0])))
-    axes.set_title("One block of the 2B ai body on an H100: counted, not timed", fontsize=11)
+    ends = np.zeros(len(steps))
+    for label, (parts, colour) in SEGMENTS.items():
+        ms = [sum(step.parts[part].ms for part in parts) for step in steps]
+        bars = axes.barh(list(SHOWN.values()), ms, left=ends, height=0.65, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.0f", label_type="center", color="white", fontsize=8)
+        ends += ms
+    axes.bar_label(bars, [f"{step.ms:.0f} ms, {step.speedup:.2f}×" for step in steps], padding=5)
+    axes.invert_yaxis()
+    axes.set(xlabel="estimated ms for 8,192 tokens (less is better)", xlim=(0, 1.24 * ends.max()))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    figure.suptitle("A training step of the 2B ai body on an H100: an estimate, counted and not timed", fontsize=11)
+    figure.legend(frameon=False, loc="outside lower center", ncols=len(SEGMENTS), fontsize=9)
     Path(out).write_bytes(png(figure))
 
 
