@@ -79,10 +79,17 @@ def adamw(default: Contract) -> Candidates:
     for name in ("bf16", "fp8_delayed"):
         settings = {"body": default.body, "size": default.size, "layers": 1, "attention": "flash", "linear": name}
         state = TrainState(synthetic_contract(settings | {"compile": False, "cuda_graphs": False}, default.device))
+        for _ in range(2):  # so that the scales have a history, as they do in mid-run
+            state.step([_random_batch(default)])
         work[name] = partial(_update, state, [1e-3 * torch.randn_like(weight) for weight in state.parameters])
     moved = _UPDATE_BYTES * sum(weight.numel() for weight in state.parameters)
     source = torch.zeros(moved // 2, dtype=torch.uint8, device=state.device)
     return {name: Rated(run, bytes=moved) for name, run in {"copy": source.clone, **work}.items()}
+
+
+def _random_batch(contract: Contract) -> Batch:
+    shape = (contract.schedule.microbatch, contract.schedule.sequence + 1)
+    return np.random.default_rng(0).integers(contract.model.vocab, size=shape)
 
 
 def _update(state: TrainState, grads: list[Tensor]) -> None:
@@ -191,8 +198,7 @@ class _Stamped(TrainState):
 
 def _steps(default: Contract, variants: dict[str, Values]) -> Candidates:
     """A whole optimizer step on random tokens. The candidates share one set of weights and moments, to fit one GPU."""
-    shape = (default.schedule.microbatch, default.schedule.sequence + 1)
-    batch = np.random.default_rng(0).integers(default.model.vocab, size=shape)
+    batch = _random_batch(default)
     # With a learning rate of 0 the optimizer does all its work, and no candidate's cached weights go stale.
     common = {"body": default.body, "size": default.size, "attention": "flash", "cuda_graphs": False, "lr": 0}
     states: dict[str, _Stamped] = {}

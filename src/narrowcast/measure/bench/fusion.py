@@ -79,6 +79,7 @@ def _compile(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) ->
 def _scheduled(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) -> list[Kernel | fx.Node]:
     """The kernels that Inductor would write, and the operators that it would call, in order."""
     mode = detect_fake_mode(inputs)
+    assert mode is not None
     inputs = [_on_the_gpu(mode, x) for x in inputs]
     for node in graph.graph.nodes:
         node.kwargs = {name: _on_the_gpu(mode, value) for name, value in node.kwargs.items()}

@@ -112,10 +112,10 @@ def _by_the_clock(work: Work, calls: int) -> _Sample:
 
 def _by_events(work: Work, calls: int, head_start: float) -> _Sample:
     """The device idles for `head_start` seconds while the host queues the calls, so the events see none of Python."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
     if not isinstance(work, WholeStep):
-        torch.cuda._sleep(int(head_start * _CYCLES_A_SECOND))  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(int(head_start * _CYCLES_A_SECOND))
     start.record()
     if isinstance(work, WholeStep):
         host = statistics.fmean(_host_seconds(work) for _ in range(calls))

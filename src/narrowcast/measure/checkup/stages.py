@@ -30,7 +30,7 @@ from narrowcast.train.signals import Stop
 HEADLINE_BODY = "ai"
 ABLATED = ("bf16", "fp8_delayed")
 FEWEST_STEPS, MOST_STEPS = 12, 1000
-_SMALL_STAGE_SECONDS = 180
+_SMALL_STAGE_SECONDS = 240
 _SECONDS_TO_STOP = 10
 _DRIVER_FIELDS = ("driver_version", "power.limit", "clocks.max.sm", "clocks.max.memory")
 
