@@ -71,9 +71,9 @@ def test_a_full_workspace_splits_the_batch_and_changes_no_bit(native, monkeypatc
     whole = with_gradients(attend, qkv, grad)
     monkeypatch.setattr(attention, "_WORKSPACE_BYTES", 2 * 2 * 128 * 128 * 2)
     batches, storing = [], attention._storing
-    monkeypatch.setattr(attention, "_storing", lambda design, *x: batches.append(len(x[0])) or storing(design, *x))
+    monkeypatch.setattr(attention, "_storing", lambda *x: batches.append((len(x[1]), len(x[2]))) or storing(*x))
     assert all(map(torch.equal, with_gradients(attend, qkv, grad), whole))
-    assert batches == [2, 1]
+    assert batches == [(4, 2), (4, 1)]  # tiles of workspace, and sequences
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_zero_queries_and_keys_average_the_values(where):
 def test_packing_is_exact_two_to_a_byte(native):
     x = torch.randn(2, 9, 3, 64)
     x[0, 0, 0, :8] = torch.tensor([6, 0.25, 0.75, 1.25, -1.75, 2.5, -3.5, 5])  # every tie, under a scale of 1
-    q, k = ((part, None, 0.0, None) for part in x.to(native.name).split([2, 1], dim=2))
+    q, k = x.to(native.name).split([2, 1], dim=2)
     data, scales, e4m3 = fp4.pack(q, k, scaled=False)
     out, grad = torch.randn(2, 2, 9, 2, 64).to(native.name)
     again, values, offsets = fp4.unpack(data, scales, out, grad)

@@ -57,10 +57,9 @@ def test_a_fused_cast_hides_no_nan_or_inf(native, name, bad):
 def test_qk_norm_rope_and_packing(native, head_dim):
     x = torch.randn(2, 9, 5, head_dim).to(native.name, torch.bfloat16)[:, :, 1:4]
     gain, rotary = (torch.randn(shape).to(native.name) for shape in (head_dim, (2, 12, 1, head_dim // 2)))
-    formula = (x, gain, 0.1, rotary[:, :9])
-    written = (Rotated(*formula).values(), None, 0.0, None)
-    expected = fp4.pack(written, written, scaled=False)
-    for found, wanted in zip(fp4.pack(formula, formula, scaled=False), expected, strict=True):
+    written = [Rotated(x, own, 0.1, rotary[:, :9]).values() for own in (gain, -gain)]
+    fused = fp4.pack(x, x, gain, -gain, 0.1, rotary[:, :9], scaled=False)
+    for found, wanted in zip(fused, fp4.pack(*written, scaled=False), strict=True):
         assert share_that_differs(found, wanted) < 1e-2
 
 

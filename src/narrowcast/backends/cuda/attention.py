@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from narrowcast.backends.choices import choose
 from narrowcast.backends.cuda import attention_kernels as kernels
-from narrowcast.backends.cuda.fp4 import TOKEN_PADDING, UNPACKED_STEP, Heads, pack, unpack, unpack_values
+from narrowcast.backends.cuda.fp4 import TOKEN_PADDING, UNPACKED_STEP, pack, unpack, unpack_values
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.cuda.norm import by_token
 from narrowcast.backends.formulas import Formula, Rotated
@@ -102,14 +102,13 @@ def _run(kernel: Any, sweep: _Sweep, heads: int, v: Tensor, *tensors: Any, owns_
 
 @opaque("packed_attention")
 def _forward(
-    name: str, v: Tensor,
-    q: Tensor, q_gain: Tensor | None, q_eps: float, q_rotary: Tensor | None,
-    k: Tensor, k_gain: Tensor | None, k_eps: float, k_rotary: Tensor | None,
+    q: Tensor, k: Tensor, v: Tensor, q_gain: Tensor | None, k_gain: Tensor | None, eps: float, rotary: Tensor | None,
+    name: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The output, the softmax's statistics, and Q and K's bytes and scales."""
     batch, _, heads, dim = q.shape
     design = _DESIGNS.get(name)
-    packed, scales, copy = pack((q, q_gain, q_eps, q_rotary), (k, k_gain, k_eps, k_rotary), scaled=design is None)
+    packed, scales, copy = pack(q, k, q_gain, k_gain, eps, rotary, scaled=design is None)
     narrow_v = by_token(v.bfloat16())
     if design is None:
         out, log_sums = vendor_forward(name, copy[:, :, :heads], copy[:, :, heads:], narrow_v)
@@ -125,7 +124,7 @@ def _forward(
 
 @opaque("packed_attention_backward")
 def _backward(
-    name: str, grad: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, packed: Tensor, scales: Tensor
+    grad: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, packed: Tensor, scales: Tensor, name: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, length, heads, _ = out.shape
     design = _DESIGNS.get(name)
@@ -142,11 +141,11 @@ def _backward(
     tensors = elements, scales, narrow_v, log_sums, offsets, grad, values, *grads
     if not design.storing:
         _recomputing(design, *tensors)
-    elif (groups := tiles(batch, _sequences_that_fit(length, heads))) == 1:
-        _storing(design, *tensors)
-    else:
-        for group in zip(*(x.tensor_split(groups) for x in tensors), strict=True):
-            _storing(design, *group)
+        return grads
+    groups = tiles(batch, _sequences_that_fit(length, heads))
+    workspace = grad.new_empty(tiles(batch, groups) * _stored_tiles(length, heads), _OWN, _OWN)
+    for group in [tensors] if groups == 1 else zip(*(x.tensor_split(groups) for x in tensors), strict=True):
+        _storing(design, workspace, *group)
     return grads
 
 
@@ -168,11 +167,10 @@ def _recomputing(
 
 
 def _storing(
-    design: _Design, elements: Tensor, scales: Tensor, v: Tensor, log_sums: Tensor, offsets: Tensor, grad: Tensor,
-    values: Tensor, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor,
+    design: _Design, workspace: Tensor, elements: Tensor, scales: Tensor, v: Tensor, log_sums: Tensor, offsets: Tensor,
+    grad: Tensor, values: Tensor, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor,
 ) -> None:  # fmt: skip
-    batch, length, heads, dim = grad.shape
-    workspace = grad.new_empty(batch * _stored_tiles(length, heads), _OWN, _OWN)
+    heads, dim = grad.shape[2:]
     swept = [design.swept(x, _STORING.tokens, dim) for x in (elements, grad)]
     written = design.swept(workspace, _OWN, _STORING.tokens)
     tensors = elements, scales, v, log_sums, offsets, *swept, None, None, v_grad, written
@@ -185,11 +183,12 @@ def _storing(
     _run(kernels.stored_query_grad_kernel, _FROM_STORED, heads, v, q_grad, by_keys, swept_values)
 
 
-def _heads(x: Tensor, formula: Formula | None) -> Heads:
+def _source(x: Tensor, formula: Formula | None) -> tuple[Tensor, Tensor | None]:
+    """What to pack, and the gain of its norm."""
     if formula is None:
-        return x, None, 0.0, None
+        return x, None
     assert isinstance(formula, Rotated)
-    return formula.x, formula.gain, formula.eps, formula.rotary
+    return formula.x, formula.gain
 
 
 class PackedAttention(torch.autograd.Function):
@@ -202,12 +201,17 @@ class PackedAttention(torch.autograd.Function):
         if q.shape[1] != k.shape[1]:
             raise InputError(f"packed_fp4 needs a key for each query, not {k.shape[1]} for {q.shape[1]}. Use flash.")
         name = choose("attention packed_fp4", work_of(q, k), {name: name for name in _candidates(q, k)})
-        out, *kept = _forward(name, v, *_heads(q, q_formula), *_heads(k, k_formula))
+        q, q_gain = _source(q, q_formula)
+        k, k_gain = _source(k, k_formula)
+        rotated = k_formula if q_formula is None else q_formula  # the two share their eps and their angles
+        eps, rotary = (rotated.eps, rotated.rotary) if isinstance(rotated, Rotated) else (0.0, None)
+        out, *kept = _forward(q, k, v, q_gain, k_gain, eps, rotary, name)
         ctx.kernel = name
         ctx.save_for_backward(v, out, *kept)
         return function_output(out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q_grad, k_grad, v_grad = _backward(ctx.kernel, grad, *ctx.saved_tensors)
+        v, out, log_sums, packed, scales = ctx.saved_tensors
+        q_grad, k_grad, v_grad = _backward(grad, v, out, log_sums, packed, scales, ctx.kernel)
         return q_grad, None, k_grad, None, v_grad

@@ -24,9 +24,6 @@ UNPACKED_STEP = 2.0**6
 TOKEN_PADDING = 128
 """Scales and offsets are padded with zeros to a multiple of this many tokens."""
 
-Heads = tuple[Tensor, Tensor | None, float, Tensor | None]
-"""x [batch, length, heads, dim], and the gain, eps and rotary table of a norm and rotation to apply first, if any."""
-
 _TILE_ELEMENTS = 4096
 _PADDING = tl.constexpr(TOKEN_PADDING)
 _STEP = tl.constexpr(UNPACKED_STEP)
@@ -71,8 +68,8 @@ def _write_copies(
 
 @triton.jit
 def pack_kernel(
-    q: tl.tensor, q_gain: tl.tensor, q_eps: tl.tensor, q_rotary: tl.tensor, q_sines: tl.tensor, q_stride: tl.tensor,
-    k: tl.tensor, k_gain: tl.tensor, k_eps: tl.tensor, k_rotary: tl.tensor, k_sines: tl.tensor, k_stride: tl.tensor,
+    q: tl.tensor, k: tl.tensor, q_gain: tl.tensor, k_gain: tl.tensor, eps: tl.tensor, rotary: tl.tensor,
+    sines: tl.tensor, q_stride: tl.tensor, k_stride: tl.tensor,
     packed: tl.tensor, scales: tl.tensor, elements: tl.tensor, values: tl.tensor, length: tl.tensor,
     Q_HEADS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -80,10 +77,10 @@ def pack_kernel(
     inside = tokens < length
     if head < Q_HEADS:
         starts = (batch * length + tokens) * q_stride + head * DIM
-        x = _read(q, q_gain, q_eps, q_rotary, q_sines, starts, tokens, inside, DIM)
+        x = _read(q, q_gain, eps, rotary, sines, starts, tokens, inside, DIM)
     else:
         starts = (batch * length + tokens) * k_stride + (head - Q_HEADS) * DIM
-        x = _read(k, k_gain, k_eps, k_rotary, k_sines, starts, tokens, inside, DIM)
+        x = _read(k, k_gain, eps, rotary, sines, starts, tokens, inside, DIM)
     amax = tl.max(magnitude_bits(x), axis=1)[:, None]
     scale = tl.where(amax < INFINITY_BITS, scale_for(amax, _LARGEST), float("nan"))
     tl.store(scales + (batch * HEADS + head) * padded + tokens, scale, inside)
@@ -118,15 +115,23 @@ def unpack_kernel(
             tl.store(offsets + (batch * Q_HEADS + head) * padded + tokens, tl.sum(terms, axis=1)[:, None])
 
 
-def pack(q: Heads, k: Heads, *, scaled: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The packed bytes, their scales, and the values if `scaled` or else the elements."""
-    batch, length, q_heads, dim = q[0].shape
-    heads = q_heads + k[0].shape[2]
-    packed = q[0].new_empty((batch, heads, length, dim // 2), dtype=torch.uint8)
+def pack(
+    q: Tensor, k: Tensor, q_gain: Tensor | None = None, k_gain: Tensor | None = None, eps: float = 0.0,
+    rotary: Tensor | None = None, *, scaled: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The packed bytes, their scales, and the values if `scaled` or else the elements.
+
+    q and k are [batch, length, heads, dim]. One that has a gain is normed and rotated on the way.
+    """
+    q, k = by_token(q), by_token(k)
+    batch, length, q_heads, dim = q.shape
+    heads = q_heads + k.shape[2]
+    packed = q.new_empty((batch, heads, length, dim // 2), dtype=torch.uint8)
     scales = _new_per_token(packed, heads)
     copy = _new_values(packed) if scaled else _new_elements(packed)
     copies = (None, copy) if scaled else (copy, None)
-    _launch(pack_kernel, packed, q_heads, *_source(*q), *_source(*k), packed, scales, *copies)
+    strides = 0 if rotary is None else rotary.stride(0), q.stride(1), k.stride(1)
+    _launch(pack_kernel, packed, q_heads, q, k, q_gain, k_gain, eps, rotary, *strides, packed, scales, *copies)
     return packed, scales, copy
 
 
@@ -144,11 +149,6 @@ def unpack_values(packed: Tensor, scales: Tensor) -> Tensor:
     values = _new_values(packed)
     _launch(unpack_kernel, packed, 0, packed, scales, None, values, None, None, None)
     return values
-
-
-def _source(x: Tensor, gain: Tensor | None, eps: float, rotary: Tensor | None) -> tuple[object, ...]:
-    x = by_token(x)
-    return x, gain, eps, rotary, 0 if rotary is None else rotary.stride(0), x.stride(1)
 
 
 def _new_per_token(packed: Tensor, heads: int) -> Tensor:
