@@ -8,18 +8,25 @@ import torch
 P = ParamSpec("P")
 R = TypeVar("R")
 
+LIBRARY = torch.library.Library("narrowcast", "FRAGMENT")
+
 
 def opaque(
     name: str, mutates: tuple[str, ...] = (), shapes: Callable[..., Any] | None = None
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Make a function one node of a compiled graph, and leave it a plain call in eager mode.
 
-    The dispatcher's cost for a custom operator is about that of a kernel launch, so eager mode goes around it.
-    `shapes` stands in on tensors without data, if the function itself cannot run on them.
+    It has no gradient, and returns none of its arguments. `torch.library.custom_op` would check that on every call,
+    which costs the host more than the launch does. `shapes` stands in on tensors without data, if the function itself
+    cannot run on them.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        torch.library.custom_op(f"narrowcast::{name}", function, mutates_args=mutates).register_fake(shapes or function)
+        schema = torch.library.infer_schema(function, mutates_args=mutates)
+        LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+        LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        torch.library.register_fake(f"narrowcast::{name}", shapes or function, lib=LIBRARY)
         operator = getattr(torch.ops.narrowcast, name).default
 
         def call(*args: P.args, **kwargs: P.kwargs) -> R:

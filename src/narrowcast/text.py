@@ -48,6 +48,10 @@ def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "narrowcast")
+
+
 def user_path(name: object) -> Path:
     """A path from a config file has met no shell, so its `~` is expanded here."""
     return Path(os.path.expanduser(str(name)))  # noqa: PTH111 (pathlib's raises on an unknown user)

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
+from narrowcast.backends import choices
 from narrowcast.backends.cuda.cast import cast_fp8
 from narrowcast.backends.cuda.launch import recorded_launches
 from narrowcast.quant.quantized import encode
+from narrowcast.quant.scaling import mark_history
 
 
 def check(x, element="e4m3", scaled=True, frozen=None):
@@ -33,6 +35,18 @@ def test_every_finite_bf16_value(native, element):
 def test_any_shape_under_each_kind_of_scale(native, dtype, shape, frozen):
     x = torch.randn(shape).to(native.name, dtype)
     check(x, frozen=None if frozen is None else torch.arange(1, x.shape[:-2].numel() + 1, device=x.device) * frozen)
+
+
+def test_each_tiling_of_whole_tiles(native):
+    x, frozen = torch.randn(256, 128).to(native.name, torch.bfloat16), torch.tensor([0.004], device=native.name)
+    mark_history(frozen, known=True)
+    with choices.asked() as questions, recorded_launches() as launches:
+        check(x, frozen=frozen)
+    assert [launch.options["WHOLE"] for launch in launches] == [True]  # and none to measure it
+    ((work, names),) = questions.items()
+    for name in names[1:]:
+        with choices.trying(work, name):
+            check(x, frozen=frozen)
 
 
 def test_strided_and_broadcast_inputs(native):

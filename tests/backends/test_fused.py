@@ -4,14 +4,17 @@ import pytest
 import torch
 from support import small
 
+from narrowcast.backends import choices
 from narrowcast.backends.cuda import fp4
+from narrowcast.backends.emulated import Emulated
 from narrowcast.backends.formulas import Gated, GatedGrad, Normed, Rotated
 from narrowcast.backends.select import linear_backend
 from narrowcast.hardware import TARGETS
 from narrowcast.measure.bench import traffic
 from narrowcast.models.decoder import Decoder
-from narrowcast.quant.scaling import Delayed
+from narrowcast.quant.scaling import Delayed, mark_history
 from narrowcast.recipes import RECIPES
+from narrowcast.train.state import TrainState
 
 RECIPE = RECIPES["fp8_delayed"]
 FORMULAS = {
@@ -51,6 +54,80 @@ def test_a_fused_cast_hides_no_nan_or_inf(native, name, bad):
     rows, _ = backend.quantize(FORMULAS[name](x), RECIPE.input.rows, history, True, False)
     assert not rows.dequantize()[7].isfinite().all()
     assert not history.pending.isfinite()
+
+
+def producers(where, tokens, width):
+    """The kernels that cast what they produce, as a method and its arguments."""
+
+    def normal(*shape):
+        return torch.randn(shape).to(where, torch.bfloat16)
+
+    normed = Normed(normal(tokens, width), normal(width).float(), 0.1)
+    rotary = normal(2, tokens // 2, 1, width // 2).float()
+    q, k, _ = (
+        Rotated(x, normal(width).float(), 0.1, rotary) for x in normal(2, tokens // 2, 4, width).split([2, 1, 1], 2)
+    )
+    return {
+        "norm": ("norm_cast", normed, None),
+        "sum and norm": ("norm_cast", normed, normal(tokens, width)),
+        "norm's gradient": ("norm_backward_cast", normed, normal(tokens, width), normal(tokens, width)),
+        "heads' gradient": ("heads_backward_cast", q, k, *(normal(2, tokens // 2, n, width) for n in (2, 1, 1))),
+    }
+
+
+@pytest.mark.parametrize("name", ["norm", "sum and norm", "norm's gradient", "heads' gradient"])
+@pytest.mark.parametrize(("tokens", "width", "frozen"), [(64, 48, 0.004), (32, 48, 0.0), (18, 20, 0.004)])
+def test_a_producer_casts_as_a_cast_apart_would(native, name, tokens, width, frozen):
+    method, *arguments = producers(native.name, tokens, width)[name]
+
+    def run(backend):
+        history = Delayed(*torch.tensor([[frozen], [0.0]], device=native.name))
+        mark_history(history.frozen, known=frozen > 0)
+        results = getattr(backend, method)(*arguments, RECIPE.input.rows, history)
+        (cast,) = (x for x in results if not isinstance(x, torch.Tensor))
+        wide = [x for x in results if x is not cast]
+        return wide, [cast.rows.dequantize(), cast.columns.dequantize()], history.pending
+
+    backend, (wide, narrow, amax) = linear_backend("native", RECIPE, native), run(Emulated(bf16=False))
+    with choices.asked() as questions:
+        run(backend)
+    work, names = next(iter(questions.items()))
+    assert ("apart" in names and len(names) > 1) == (tokens == 64)
+    for candidate in names:
+        with choices.trying(work, candidate):
+            found = run(backend)
+        torch.testing.assert_close(found[0], wide, rtol=2**-7, atol=1e-4)
+        assert all((a != b).float().mean() < 1e-3 for a, b in zip(found[1], narrow, strict=True))
+        assert found[2] == amax > 0
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_producer_hides_no_nan_or_inf(native, bad):
+    for method, first, *rest in producers(native.name, 16, 16).values():
+        history = Delayed(*torch.tensor([[0.01], [0.0]], device=native.name))
+        mark_history(history.frozen, known=True)
+        first.x[1, 3] = bad
+        results = getattr(linear_backend("native", RECIPE, native), method)(first, *rest, RECIPE.input.rows, history)
+        assert not next(x for x in results if not isinstance(x, torch.Tensor)).values().isfinite().all()
+        assert not history.pending.isfinite()
+
+
+def test_handing_casts_over_changes_no_number(native, monkeypatch):
+    def gradients():
+        state = TrainState(small.contract(native, body="swift", linear="fp8_delayed", sequence=16))
+        state.step([small.batch(0, sequence=16)])
+        state.model.precision.note_histories()
+        with choices.asked() as questions:
+            state.accumulate(state.to_device(small.batch(1, sequence=16)))
+        return [p.grad for p in state.parameters], sum("and cast" in work for work in questions)
+
+    fused, kinds = gradients()
+    monkeypatch.setattr("narrowcast.nn.binding.Binding.fused_cast", lambda *_, **__: None)
+    apart, none = gradients()
+    assert (kinds, none) == (4, 0)
+    for found, expected in zip(fused, apart, strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()  # a last bit of FP32 can tip an FP8 rounding
 
 
 @pytest.mark.parametrize("head_dim", [64, 256])

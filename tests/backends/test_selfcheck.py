@@ -46,8 +46,8 @@ def test_attention_with_no_key_gradient(native, monkeypatch):
 
 
 def test_a_norm_whose_gain_gets_no_gradient(native, monkeypatch):
-    real = norm._backward
-    monkeypatch.setattr(norm, "_backward", lambda *a: 0 * real(*a))
+    real = norm.column_sum
+    monkeypatch.setattr(norm, "column_sum", lambda *a: 0 * real(*a))
     with pytest.raises(nc.CheckError, match=r"norms and SwiGLU .* norm's gain gradient"):
         Decoder(small.contract(native, body="swift"))
 

@@ -1,13 +1,12 @@
 """Blocks compile whole, once, however the scales move."""
 
-from functools import partial
-
 import pytest
 import torch
 from support import small
 from torch._dynamo.utils import counters
 
-from narrowcast.models import loss
+from narrowcast.models.tallies import tallies_of
+from narrowcast.nn import tally
 from narrowcast.train.state import TrainState
 
 
@@ -15,34 +14,55 @@ from narrowcast.train.state import TrainState
 def _fresh():
     torch.compiler.reset()
     counters.clear()
-    loss._compiled_sum.cache_clear()
 
 
-def losses(device, steps=3, **settings):
+def losses(device, accumulation=1, **settings):
+    """Of two steps and a validation, and then all that was counted."""
     state = TrainState(small.contract(device, **settings))
-    found = [state.step([small.batch(0)]).loss]
+    found = [state.step([small.batch(0), small.batch(8)][:accumulation]).loss]
     with torch._dynamo.config.patch(error_on_recompile=True):
-        found += [state.step([small.batch(step), small.batch(9)]).loss for step in range(1, steps)]
-        return [*found, state.evaluate([(small.batch(5, windows=1), True)])]
+        found += [state.step([small.batch(1), small.batch(9)][:accumulation]).loss]
+        found += [state.evaluate([(small.batch(5, windows=1), True)])]
+    return found, [counts.read() for counts in tallies_of(state.model)]
 
 
-@pytest.mark.parametrize(("body", "recompute"), [("swift", False), ("ai", True), ("moe", False)])
-def test_all_blocks_share_one_graph(either, body, recompute, monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    settings = {"body": body, "recompute": recompute, "steps": 2, "experts": 3 * (body == "moe")}
-    assert losses(either, compile=True, **settings) == pytest.approx(losses(either, **settings), rel=1e-3)
-    assert counters["stats"]["unique_graphs"] == 2  # the block, and the loss
+def check_as_eager(device, tolerance=1e-3, **settings):
+    (found, counted), (expected, ran) = losses(device, compile=True, **settings), losses(device, **settings)
+    assert found == pytest.approx(expected, rel=tolerance)
+    assert counted == ran or settings.get("recompute")  # eager recomputation stops early
+    assert [set(calls) for calls in counted] == [set(calls) for calls in ran]
     assert not counters["graph_break"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "native_graphs"),
+    [
+        ({"body": "swift", "linear": "fp8_delayed", "layers": 3}, 2),  # a later block adds the branch of the one before
+        ({"body": "ai", "recompute": True, "accumulation": 2}, 2),  # a later microbatch adds to the gradients
+        ({"body": "moe", "experts": 3, "recompute": True}, 1),
+    ],
+)
+def test_blocks_share_their_graphs(either, settings, native_graphs, monkeypatch):
+    monkeypatch.setattr(tally, "COMPILER", "aot_eager")
+    check_as_eager(either, **settings)
+    assert counters["stats"]["unique_graphs"] == (native_graphs if either.capability else 1)
 
 
 def test_so_do_experts_in_fp4_with_narrow_activations(monkeypatch):
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    settings = {"body": "moe", "linear": "nvfp4+no_wide_blocks", "activations": "fp8", "recompute": True, "steps": 2}
-    assert losses(None, compile=True, **settings) == pytest.approx(losses(None, **settings), rel=1e-3)
-    assert counters["stats"]["unique_graphs"] == 2
-    assert not counters["graph_break"]
+    monkeypatch.setattr(tally, "COMPILER", "aot_eager")
+    check_as_eager(None, body="moe", linear="nvfp4+no_wide_blocks", activations="fp8", recompute=True)
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_inductor_trains_as_eager_mode_does():
-    settings = {"body": "ai", "rules": {"*.mlp.*": "nvfp4", "*.o_proj": "mxfp6"}, "activations": "fp8"}
-    assert losses(None, compile=True, **settings) == pytest.approx(losses(None, **settings), rel=2e-3)
+    check_as_eager(None, 2e-3, body="ai", rules={"*.mlp.*": "nvfp4", "*.o_proj": "mxfp6"}, activations="fp8")
+
+
+def test_a_compiled_block_counts_a_backward_pass_only_when_it_runs(monkeypatch):
+    monkeypatch.setattr(tally, "COMPILER", "aot_eager")
+    state = TrainState(small.contract(body="swift", compile=True))
+    state.model(state.to_device(small.batch(0)))
+    state.accumulate(state.to_device(small.batch(0)))
+    for layer in range(2):
+        calls = state.model.precision.calls()[f"model.layers.{layer}.mlp.up_proj"]
+        assert [sum(seen.values()) for seen in calls.values()] == [2, 1, 1]

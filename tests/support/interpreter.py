@@ -47,7 +47,26 @@ def block_scaled(data, scale, element):
     return values.astype(np.float64) * scales.repeat(values.shape[1] // scales.shape[1], 1)
 
 
+def hurry():
+    """As shipped, it patches the whole language at each call of a helper, and widens each sum to look for overflow."""
+    stock_patch, stock_launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return stock_patch(function)
+        return None
+
+    def launch(self, *arguments, **options):
+        patched.clear()
+        return stock_launch(self, *arguments, **options)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch, launch
+    TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None  # whose finding it never reports
+
+
 def mend():
+    hurry()
     stock_cast, stock_binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
     stock_patch, stock_scaled = interpreter._patch_lang_tensor, TritonSemantic.dot_scaled
 

@@ -28,7 +28,11 @@ def choose(kernel: str, shape: tuple[object, ...], candidates: Mapping[str, T]) 
 
 @torch.compiler.assume_constant_result
 def _chosen(kernel: str, shape: tuple[object, ...], names: tuple[str, ...]) -> str:
-    work = " ".join(map(str, (kernel, *shape)))
+    return ask(" ".join(map(str, (kernel, *shape))), names)
+
+
+def ask(work: str, names: tuple[str, ...]) -> str:
+    """The answer, once any listeners have heard the question."""
     for questions in _listeners:
         questions[work] = names
     return answer(work, names)

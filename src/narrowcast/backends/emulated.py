@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from narrowcast.backends.formulas import Formula, Normed, Rotated, Source
+from narrowcast.backends.formulas import Formula, Normed, Precast, Rotated, Source
 from narrowcast.backends.fused_attention import fused_attention
 from narrowcast.backends.interface import BothWays
 from narrowcast.casts import Cast
@@ -77,6 +77,10 @@ class _ThroughFp4(torch.autograd.Function):
         return grad, None
 
 
+def through_fp4(x: Tensor, formula: Formula | None) -> Tensor:
+    return _ThroughFp4.apply(x, formula)
+
+
 @dataclass(frozen=True)
 class Emulated:
     bf16: bool
@@ -124,15 +128,24 @@ class Emulated:
             out = out.float().mul_(scale)
         return (out if bias is None else out + bias).to(dtype)
 
+    def accumulate(self, a: Quantized, b: Quantized, total: Tensor, ends: Tensor | None) -> None:
+        if ends is None:
+            total.add_(self.matmul(a, b, total.dtype, None, False))
+        else:
+            total.add_(self.grouped_matmul(a, b, ends, total.dtype, False))
+
     def grouped_matmul(self, a: Quantized, b: Quantized, ends: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
         left, right = self.multiplicands(a, b)
         with _no_autocast(left):
             return _expert_loop(left, right, joint_scale(a, b), ends, dtype)
 
+    def flash_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return fused_attention(q, k, v, mask)
+
     def packed_attention(
         self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
     ) -> Tensor:
-        q, k = _ThroughFp4.apply(q, q_formula), _ThroughFp4.apply(k, k_formula)
+        q, k = through_fp4(q, q_formula), through_fp4(k, k_formula)
         return fused_attention(q, k, v.bfloat16().to(v.dtype))
 
     def evaluate(self, formula: Formula) -> Tensor:
@@ -146,6 +159,36 @@ class Emulated:
     ) -> tuple[Tensor, Tensor, Tensor]:
         (dq, dq_gain), (dk, dk_gain) = q.gradients(q_grad), k.gradients(k_grad)
         return torch.cat([dq, dk, v_grad], dim=2), dq_gain, dk_gain
+
+    def norm_cast(self, normed: Normed, branch: Tensor | None, cast: Cast, delayed: Delayed) -> tuple[Tensor, Precast]:
+        total = normed.x if branch is None else normed.x + branch
+        return total, self._precast(replace(normed, x=total), cast, delayed)
+
+    def norm_backward_cast(
+        self, normed: Normed, grad: Tensor, residual: Tensor, cast: Cast, delayed: Delayed
+    ) -> tuple[Tensor, Tensor, Precast]:
+        dx, dgain = self.norm_backward(normed, grad, residual)
+        return dx, dgain, self._precast(dx, cast, delayed)
+
+    def heads_backward_cast(
+        self, q: Rotated, k: Rotated, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, cast: Cast, delayed: Delayed
+    ) -> tuple[Precast, Tensor, Tensor]:
+        joined, dq_gain, dk_gain = self.heads_backward(q, k, q_grad, k_grad, v_grad)
+        return self._precast(joined.flatten(2).flatten(0, 1), cast, delayed), dq_gain, dk_gain
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor, vocab: int, factor: float | None) -> Tensor:
+        log_probabilities = logits[:, :vocab].float().log_softmax(-1)
+        losses = -log_probabilities.gather(1, targets[:, None])
+        if factor is not None:
+            grad = log_probabilities.exp_().mul_(factor)
+            logits[:, :vocab] = grad.scatter_add_(1, targets[:, None], torch.full_like(losses, -factor))
+            logits[:, vocab:] = 0
+        return losses[:, 0]
+
+    def _precast(self, x: Source, cast: Cast, delayed: Delayed) -> Precast:
+        rows, columns = self.quantize(x, cast, delayed, True, True)
+        assert rows is not None and columns is not None
+        return Precast(rows, columns)
 
     def multiplicands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         dtype = self._dtype(a, b)

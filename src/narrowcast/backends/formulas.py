@@ -4,11 +4,15 @@ A cast that is given one can work it out in its registers, and write only the na
 numbers: each is computed in FP32, and rounded once to its input's dtype.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from narrowcast.casts import Cast
+from narrowcast.quant.quantized import Quantized
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +76,30 @@ class GatedGrad:
         return torch.cat([slope.mul_(up).mul_(self.grad), silu.mul_(self.grad)], dim=-1).to(self.x.dtype)
 
 
-Formula = Normed | Rotated | Gated | GatedGrad
+@dataclass(frozen=True, eq=False)
+class Precast:
+    """An operand that was cast, in both orientations, by the kernel that produced it."""
+
+    rows: Quantized
+    columns: Quantized
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], cast: Cast, shape: Sequence[int]) -> "Precast":
+        """From the elements of a matrix of this shape, those of its transpose, and the scale that they share."""
+        (by_rows, by_columns, scale), (height, width) = tensors, shape
+        return cls(
+            Quantized(by_rows, scale, cast, (height, width)), Quantized(by_columns, scale, cast, (width, height))
+        )
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.rows.data, self.columns.data, self.rows.scale
+
+    def values(self) -> Tensor:
+        return self.rows.dequantize()
+
+
+Formula = Normed | Rotated | Gated | GatedGrad | Precast
 Source = Tensor | Formula
 """What a cast can read."""
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from narrowcast.backends.formulas import Formula, Normed, Rotated, Source
+from narrowcast.backends.formulas import Formula, Normed, Precast, Rotated, Source
 from narrowcast.casts import Cast
 from narrowcast.quant.quantized import Quantized
 from narrowcast.quant.scaling import Delayed
@@ -24,7 +24,7 @@ class Backend(Hashable, Protocol):
 
     @property
     def row_alignment(self) -> int:
-        """In a grouped matmul, each expert's rows must start at a multiple of this."""
+        """In a grouped matmul, each expert's rows must start at a multiple of this. A vocabulary is padded to it."""
 
     def fuses(self, operand: Operand) -> bool:
         """Whether one kernel casts this operand from a formula, which is otherwise better evaluated first."""
@@ -46,12 +46,18 @@ class Backend(Hashable, Protocol):
     def matmul(self, a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, fast: bool) -> Tensor:
         """[m, k] × [n, k] → [m, n]. `fast` allows an accumulator with fewer bits than FP32."""
 
+    def accumulate(self, a: Quantized, b: Quantized, total: Tensor, ends: Tensor | None) -> None:
+        """Add a weight's gradient to `total`: `matmul`, or given `ends` the second form of `grouped_matmul`."""
+
     def grouped_matmul(self, a: Quantized, b: Quantized, ends: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
         """One matmul for each expert, whose tokens stop at `ends` (int32, cumulative).
 
         [tokens, k] × [experts, n, k] → [tokens, n], with zeros past the last expert's rows; or
         [m, tokens] × [n, tokens] → [experts, m, n], with zeros for an expert that has no tokens.
         """
+
+    def flash_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        """Causal attention, or under `mask`; differentiable. All are [batch, sequence, heads, head_dim]."""
 
     def packed_attention(
         self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
@@ -71,6 +77,25 @@ class Backend(Hashable, Protocol):
         self, q: Rotated, k: Rotated, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The gradients of the projection's Q, K and V, joined along their heads, and those of the two gains."""
+
+    def norm_cast(self, normed: Normed, branch: Tensor | None, cast: Cast, delayed: Delayed) -> tuple[Tensor, Precast]:
+        """`normed.x` plus any `branch`, and the cast of that sum's norm."""
+
+    def norm_backward_cast(
+        self, normed: Normed, grad: Tensor, residual: Tensor, cast: Cast, delayed: Delayed
+    ) -> tuple[Tensor, Tensor, Precast]:
+        """`norm_backward`, and the cast of its first result."""
+
+    def heads_backward_cast(
+        self, q: Rotated, k: Rotated, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, cast: Cast, delayed: Delayed
+    ) -> tuple[Precast, Tensor, Tensor]:
+        """`heads_backward`, with only the cast of its first result, as [tokens, all heads × head_dim]."""
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor, vocab: int, factor: float | None) -> Tensor:
+        """Each token's loss. logits: [tokens, vocab and any padding].
+
+        Given a `factor`, the logits are overwritten with the gradient of the losses' sum times that.
+        """
 
 
 def both_ways(

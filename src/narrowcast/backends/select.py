@@ -19,7 +19,7 @@ _LARGE_SHARED_MEMORY = ((9, 0), (10, 0), (10, 3))
 def linear_backend(name: str, recipe: Recipe, device: Device, experts: bool = False) -> Backend:
     narrow_kernels = name == "native" and recipe.narrow
     backend = _backend(name, narrow_kernels, device)
-    if experts and _has_kernels(device):
+    if experts and has_kernels(device):
         selfcheck.check_experts(backend, recipe, torch.device(device.name))
     elif narrow_kernels:
         selfcheck.check_linear(backend, recipe, torch.device(device.name))
@@ -36,7 +36,7 @@ def attention_backend(name: str, kind: AttentionKind, head_dim: int, device: Dev
 
 def activation_backend(requested: str, device: Device, narrow: bool) -> Backend:
     """For a body's norms and SwiGLU. Narrow ones need a cast and no matmul, so any GPU with FP8 has their kernels."""
-    if requested == "emulated" or not _has_kernels(device):
+    if requested == "emulated" or not has_kernels(device):
         return Emulated(device.bf16)
     narrow_kernels = narrow and has_fp8_kernels(device)
     backend = _backend("native", narrow_kernels, device)
@@ -47,7 +47,7 @@ def activation_backend(requested: str, device: Device, narrow: bool) -> Backend:
 
 
 def narrow_adamw(device: Device) -> Callable[[Tensor, Tensor, moments.Moment, moments.Moment, moments.Step], None]:
-    if not _has_kernels(device):
+    if not has_kernels(device):
         return moments.adamw
     from narrowcast.backends.cuda.adamw import fused_adamw
 
@@ -59,12 +59,12 @@ def has_fp8_kernels(device: Device) -> bool:
     return device.why_not_recipe(RECIPES["fp8"]) is None
 
 
-def _has_kernels(device: Device) -> bool:
+def has_kernels(device: Device) -> bool:
     return device.triton and device.bf16 and device.capability is not None
 
 
 def _backend(name: str, narrow_kernels: bool, device: Device) -> Backend:
-    if not _has_kernels(device):
+    if not has_kernels(device):
         return Stock(device.bf16) if name == "native" else Emulated(device.bf16)
 
     from narrowcast.backends.cuda import backend as cuda  # imports Triton, which a CPU install lacks

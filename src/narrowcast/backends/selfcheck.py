@@ -31,6 +31,9 @@ def check_linear(backend: Backend, recipe: Recipe, device: torch.device) -> floa
     """The worst relative error among a linear layer's three matmuls and its amaxes."""
     inputs = _random((200, 136), (72, 136), (200, 72))
     error = _compare(f"{recipe.name} linear", partial(_matmuls, recipe, None), inputs, backend, device)
+    if device.type == "cuda":  # sizes that the tiles divide, as a real layer's are, run other binaries
+        inputs = _random((512, 256), (384, 256), (512, 384))
+        error = max(error, _compare(f"{recipe.name} linear", partial(_matmuls, recipe, None), inputs, backend, device))
     if not (backend.fuses(recipe.input) or backend.fuses(recipe.grad)):
         return error
     inputs = _random((72, 160), (72, 80), (160,))
@@ -167,8 +170,9 @@ def _adamw_steps(update: Callable[..., None], start: Tensor, *grads: Tensor) -> 
         weight = start.to(torch.bfloat16, copy=True)
         first, second = (moments.Moment.zeros(weight, dtype, is_second) for is_second in (False, True))
         for number, grad in enumerate(grads, 1):
-            scalars = (start.new_tensor(value, dtype=torch.float32) for value in (number, 2.0, 0.0))
-            update(weight, grad.bfloat16(), first, second, moments.Step(0.5, 0.9, 0.99, 1e-8, 0.1, [-5, 7], *scalars))
+            count, divisor, found_inf = (start.new_tensor(value, dtype=torch.float32) for value in (number, 2.0, 0.0))
+            step = moments.Step(0.5, 0.9, 0.99, 1e-8, 0.1, [-5, 7], count, divisor, found_inf)
+            update(weight, grad.bfloat16(), first, second, step)
         found = {"update": weight.float() - start, "first moment": first.read(), "second moment": second.read()}
         results |= {f"{name} with {dtype}": value for name, value in found.items()}
     return results

@@ -10,8 +10,10 @@ from narrowcast.contract.layout import Pretrained, Weight, matmul_weights
 from narrowcast.contract.request import Request
 from narrowcast.contract.settings import Adam, Control, Inputs, Numerics, Schedule, Shape, Validity
 from narrowcast.errors import InputError
+from narrowcast.gpus import GPUS, gpu_of
 from narrowcast.hardware import Device, choose_backend
 from narrowcast.recipes import RECIPES, Recipe
+from narrowcast.roofline import host_is_the_limit
 from narrowcast.sites import HEAD_REASON, ROUTER_REASON, Choice, Site, check_some_remain, first_match, idle_rules
 
 
@@ -49,8 +51,14 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
     ranks = request.ranks or control.nproc
     if control.replicas > 1 and (control.strategy != "fsdp" or ranks % control.replicas) and ranks > 1:
         raise InputError(f"replicas = {control.replicas} needs --strategy fsdp, and must divide the {ranks} ranks.")
+    sources = merged.sources | ({} if "vocab" in merged.values else {"vocab": "tokenizer"})
     if control.cuda_graphs:
         _check_graphs(model, device, ranks)
+    elif "cuda_graphs" not in merged.values and device.is_gpu:
+        graphed = (
+            control.compile and not _graph_obstacles(model, device, ranks) and _host_bound(model, schedule, device)
+        )
+        control, sources["cuda_graphs"] = control.model_copy(update={"cuda_graphs": graphed}), "device"
 
     pair = Profile(precision.linear, precision.attention)
     return Contract(
@@ -71,7 +79,7 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
         later_sites=sites,
         attention_backend=attention_backend,
         attention_reason=attention_reason,
-        sources=merged.sources | ({} if "vocab" in merged.values else {"vocab": "tokenizer"}),
+        sources=sources,
     )
 
 
@@ -85,14 +93,26 @@ def _check_suits(model: Pretrained, precision: Numerics, schedule: Schedule, con
 
 
 def _check_graphs(model: Shape, device: Device, ranks: int) -> None:
+    for obstacle in _graph_obstacles(model, device, ranks):
+        raise InputError(f"CUDA graphs are for a body on one GPU, not for {obstacle}. Use --set cuda_graphs=false.")
+
+
+def _graph_obstacles(model: Shape, device: Device, ranks: int) -> list[str]:
     obstacles = {
         "--model": isinstance(model, Pretrained),
         f"{ranks} ranks": ranks > 1,
         f"the device {device.name}": not device.is_gpu,
         "experts without Triton": model.experts > 0 and not device.triton,
     }
-    for obstacle in (name for name, found in obstacles.items() if found):
-        raise InputError(f"CUDA graphs are for a body on one GPU, not for {obstacle}. Use --set cuda_graphs=false.")
+    return [name for name, found in obstacles.items() if found]
+
+
+def _host_bound(model: Shape, schedule: Schedule, device: Device) -> bool:
+    """The same under every recipe, so that the candidates of an ablation run alike."""
+    first = [weight for weight in matmul_weights(model) if weight.block == 0]
+    active = sum(w.parameters * model.top_k // model.experts if len(w.shape) == 3 else w.parameters for w in first)
+    gpu = gpu_of(device.model) or GPUS["h100"]
+    return host_is_the_limit(gpu, active, schedule.microbatch * schedule.sequence, model.width)
 
 
 def moved(contract: Contract, device: Device, control: Control) -> Contract:

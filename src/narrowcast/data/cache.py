@@ -1,7 +1,6 @@
 """Tokenizing a corpus once. An entry is found by its files' names, sizes and times, so any edit makes a new one."""
 
 import fcntl
-import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -20,7 +19,7 @@ from narrowcast.data.tokenizer import Tokenizer
 from narrowcast.errors import CheckError, InputError, NarrowcastError
 from narrowcast.messages import say
 from narrowcast.storage import FORMAT, digest
-from narrowcast.text import user_path
+from narrowcast.text import cache_home, user_path
 
 _WORTH_A_MESSAGE = 50 * 10**6
 
@@ -30,7 +29,7 @@ def open_corpus(names: Sequence[str], inputs: Inputs, tokenizer: Tokenizer, voca
     sources = find_sources(names)
     stamps = [(str(s.path.resolve()), s.named, (t := s.path.stat()).st_size, t.st_ctime_ns) for s in sources]
     options = inputs.model_dump(include={"text_field", "encoding", "token_dtype"})
-    home = user_path(inputs.cache) if inputs.cache else _default_home()
+    home = user_path(inputs.cache) if inputs.cache else cache_home()
     folder = home / digest([FORMAT, stamps or [sys.base_prefix, sys.version], options, tokenizer.identity, vocab])[:32]
     with suppress(NarrowcastError, OSError):
         return Corpus(folder)
@@ -48,10 +47,6 @@ def open_corpus(names: Sequence[str], inputs: Inputs, tokenizer: Tokenizer, voca
         raise CheckError(
             f"Cannot write the token cache in {home}: {error.strerror}. Make room, or move it with --set cache=FOLDER."
         ) from None
-
-
-def _default_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "narrowcast")
 
 
 def _build(folder: Path, sources: Sequence[Source], inputs: Inputs, tokenizer: Tokenizer, vocab: int) -> None:

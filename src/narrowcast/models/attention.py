@@ -8,6 +8,7 @@ from narrowcast.models.norm import HeadNorms
 from narrowcast.models.projections import Blueprint, Projections
 from narrowcast.nn.attention import CausalAttention
 from narrowcast.nn.deferred import Activation
+from narrowcast.nn.linear import Branch
 
 
 def rotary_table(shape: Shape, positions: int) -> Tensor:
@@ -28,7 +29,7 @@ class SelfAttention(nn.Module):
         )
         self.out = Projections(blueprint, name, "o_proj")
 
-    def forward(self, x: Activation, rotary: Tensor) -> Tensor:
+    def forward(self, x: Activation, rotary: Tensor) -> Branch:
         """x: [batch, sequence, width]."""
-        q, k, v = self.norms(self.qkv(x), rotary)
-        return self.out(self.core(q, k, v).flatten(2))
+        q, k, v = self.norms(self.qkv.branch(x), rotary)
+        return self.out.branch(self.core(q, k, v).flatten(2))

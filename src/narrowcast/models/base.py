@@ -8,7 +8,9 @@ from torch import Tensor, nn
 
 from narrowcast.contract.contract import Contract
 from narrowcast.models.projections import Slot
+from narrowcast.models.tallies import tallies_of
 from narrowcast.nn.precision import Precision
+from narrowcast.nn.tally import compile_counting
 from narrowcast.sites import Choice
 
 _GUARD_REASON = "the guard moved it"
@@ -60,7 +62,7 @@ class Model(nn.Module, ABC):
         # They share compiled graphs, one for each mix of recipes, mode and shape: more than PyTorch's limit of 8.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
         for unit in self.units():
-            unit.forward = torch.compile(unit.forward, fullgraph=whole_graph, dynamic=False)
+            unit.forward = compile_counting(unit.forward, tallies_of(unit), whole_graph=whole_graph)
 
     def is_as_seeded(self) -> bool:
         return False

@@ -16,6 +16,8 @@ from narrowcast.models.mlp import Mixture, SwiGlu
 from narrowcast.models.norm import HeadNorms, Norm
 from narrowcast.models.projections import Blueprint, SiteGroup, Slot
 from narrowcast.nn.deferred import written
+from narrowcast.nn.linear import Branch
+from narrowcast.nn.norms import Sum
 from narrowcast.nn.precision import Precision
 
 INIT_STD = 0.02
@@ -29,14 +31,21 @@ class Block(nn.Module):
         self.mlp_norm = Norm(blueprint, f"{name}.post_attention_layernorm")
         self.mlp = (Mixture if blueprint.shape.experts else SwiGlu)(blueprint, f"{name}.mlp")
 
-    def forward(self, x: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The new residual stream, and the balance loss if there are experts."""
-        x, normed = self.attention_norm(x)
-        x, normed = self.mlp_norm(x + self.attention(normed, rotary))
+    def forward(self, x: Tensor | Sum, rotary: Tensor, leave_sum: bool = False) -> tuple[Tensor | Sum, Tensor | None]:
+        """The new residual stream, and the balance loss if there are experts.
+
+        With `leave_sum`, the MLP's output is left for the next norm's kernel to add.
+        """
+        x, normed = self.attention_norm(x, self.attention.qkv.input_cast())
+        attended, balance = Sum(x, self.attention(normed, rotary)), None
         if isinstance(self.mlp, SwiGlu):
-            return x + self.mlp(normed), None
-        out, balance = self.mlp(written(normed))
-        return x + out, balance
+            x, normed = self.mlp_norm(attended, self.mlp.gate_up.input_cast())
+            branch = self.mlp.branch(normed) if leave_sum else Branch(self.mlp(normed))
+        else:
+            x, normed = self.mlp_norm(attended)
+            out, balance = self.mlp(written(normed))
+            branch = Branch(out)
+        return Sum(x, branch) if leave_sum else x + branch.values, balance
 
 
 class Decoder(Model):
@@ -77,7 +86,7 @@ class Decoder(Model):
 
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
         hidden, balances = self._hidden(tokens[:, :-1])
-        scaled = head_loss(self.head, hidden.flatten(0, 1), tokens[:, 1:].flatten(), self.control.compile, loss_scale)
+        scaled = head_loss(self.head, hidden.flatten(0, 1), tokens[:, 1:].flatten(), loss_scale)
         loss = scaled if loss_scale == 1 else scaled / loss_scale
         return loss, scaled + loss_scale * self.shape.balance * torch.stack(balances).mean() if balances else scaled
 
@@ -120,12 +129,13 @@ class Decoder(Model):
 
     def _hidden(self, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
         table = self.embedding.float() if tokens.is_cpu else self.embedding  # a CPU sums gradients in its dtype
-        x, rotary = F.embedding(tokens, table).to(self.dtype), self.rotary[:, : tokens.shape[1]]
+        x: Tensor | Sum = F.embedding(tokens, table).to(self.dtype)
+        rotary = self.rotary[:, : tokens.shape[1]]
         balances = []
         for block in self.blocks:
-            if self.control.recompute and torch.is_grad_enabled():
+            if self.control.recompute and torch.is_grad_enabled():  # which would keep both terms of a sum
                 x, balance = checkpoint(block, x, rotary, use_reentrant=False, preserve_rng_state=False)
             else:
-                x, balance = block(x, rotary)
+                x, balance = block(x, rotary, leave_sum=self.norm.stash.backend.name == "native")
             balances += [] if balance is None else [balance]
         return written(self.norm(x)[1]), balances

@@ -1,7 +1,10 @@
-"""The output head and its cross-entropy, a few tokens at a time, so that all the logits never exist at once."""
+"""The output head and its cross-entropy, a chunk of tokens at a time, so that all the logits never exist at once.
 
-from collections.abc import Callable
-from functools import cache
+Each chunk reads the weight and adds to its gradient. So a chunk has many tokens however large the vocabulary is: were
+it a fixed number of logits, the traffic would grow as the vocabulary squared.
+"""
+
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,54 +12,77 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from narrowcast.models.projections import SiteGroup
-from narrowcast.nn.linear import linear
+from narrowcast.quant.quantized import Quantized
 
-# How many logits may exist at once: what stays near a CPU's caches, and what keeps a GPU's matmuls large.
-LOGITS_ON_CPU, LOGITS_ON_GPU = 2**22, 2**26
+# How many logits a chunk should have: what stays near a CPU's caches, and what keeps a GPU's matmuls large.
+LOGITS_ON_CPU, LOGITS_ON_GPU = 2**22, 2**28
+FEWEST_TOKENS_ON_CPU, FEWEST_TOKENS_ON_GPU = 128, 2048
 
 
-def head_loss(head: SiteGroup, hidden: Tensor, targets: Tensor, compiled: bool, loss_scale: float = 1.0) -> Tensor:
+def head_loss(head: SiteGroup, hidden: Tensor, targets: Tensor, loss_scale: float = 1.0) -> Tensor:
     """The mean cross-entropy in nats, times `loss_scale`. hidden: [tokens, width]; targets: [tokens]."""
-    rows = max(1, (LOGITS_ON_CPU if hidden.is_cpu else LOGITS_ON_GPU) // len(head.weight))
-    summed = _compiled_sum() if compiled else _summed_loss
-
-    def share(part: Tensor, weight: Tensor, wanted: Tensor) -> Tensor:
-        return summed(linear(part, weight, None, head.binding, head.training), wanted) / (len(targets) / loss_scale)
-
+    factor = loss_scale / len(targets)
     if torch.is_grad_enabled():
-        return _GradientsInForward.apply(hidden, head.weight, targets, share, rows)
-    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.stack([share(part, head.weight, wanted) for part, wanted in chunks]).sum()
-
-
-def _summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float(), targets, reduction="sum")
-
-
-@cache
-def _compiled_sum() -> Callable[[Tensor, Tensor], Tensor]:
-    return torch.compile(_summed_loss, fullgraph=True, dynamic=False)
+        return _GradientsInForward.apply(hidden, head.weight, targets, head, factor)
+    binding, (weight, _) = head.binding, _weight_casts(head, columns=False)
+    losses = []
+    for part, wanted in _chunks(head, hidden, targets):
+        x, _ = binding.quantize("input", part, True, False, False)
+        assert x is not None
+        logits = binding.multiply("output", x, weight, hidden.dtype, None)
+        losses.append(binding.backend.cross_entropy(logits, wanted, len(head.weight), None))
+    return torch.cat(losses).sum() * factor
 
 
 class _GradientsInForward(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand. Recomputing them later would cost a fourth matmul."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, share: Callable[..., Tensor], rows: int
-    ) -> Tensor:
-        weight = weight.detach().requires_grad_()
-        parts = [part.detach().requires_grad_() for part in hidden.split(rows)]
-        losses = []
-        for part, wanted in zip(parts, targets.split(rows), strict=True):
-            with torch.enable_grad():
-                loss = share(part, weight, wanted)
-            loss.backward()
-            losses.append(loss.detach())
-        ctx.save_for_backward(torch.cat([part.grad for part in parts if part.grad is not None]), weight.grad)
-        return torch.stack(losses).sum()
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: SiteGroup, factor: float) -> Tensor:
+        binding, (w_rows, w_columns) = head.binding, _weight_casts(head, columns=True)
+        losses, hidden_grads, weight_grad = [], [], None
+        for part, wanted in _chunks(head, hidden, targets):
+            x_rows, x_columns = binding.quantize("input", part, True, True, head.training)
+            assert x_rows is not None and x_columns is not None and w_columns is not None
+            logits = binding.multiply("output", x_rows, w_rows, hidden.dtype, None)
+            losses.append(binding.backend.cross_entropy(logits, wanted, len(weight), factor))
+            g_rows, g_columns = binding.quantize("grad", logits, True, True, head.training)
+            assert g_rows is not None and g_columns is not None
+            g_rows, g_columns = binding.backend.share(g_rows, g_columns)
+            hidden_grads.append(binding.multiply("input_grad", g_rows, w_columns, hidden.dtype, None))
+            if weight_grad is None:
+                weight_grad = binding.multiply("weight_grad", g_columns, x_columns, torch.float32, None)
+            else:
+                binding.accumulate(g_columns, x_columns, weight_grad, None)
+            del logits, g_rows, g_columns  # before the next chunk's are made
+        assert weight_grad is not None
+        hidden_grad = torch.cat(hidden_grads) if hidden_grads[1:] else hidden_grads[0]
+        ctx.save_for_backward(hidden_grad, weight_grad[: len(weight)].to(weight.dtype))
+        return torch.cat(losses).sum() * factor
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
         return hidden_grad * grad, weight_grad * grad, None, None, None
+
+
+def _chunks(head: SiteGroup, hidden: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
+    if hidden.is_cpu:
+        tokens = max(LOGITS_ON_CPU // len(head.weight), FEWEST_TOKENS_ON_CPU)
+    else:
+        tokens = max(LOGITS_ON_GPU // len(head.weight) // FEWEST_TOKENS_ON_GPU, 1) * FEWEST_TOKENS_ON_GPU
+    return list(zip(hidden.detach().split(tokens), targets.split(tokens), strict=True))
+
+
+def _weight_casts(head: SiteGroup, *, columns: bool) -> tuple[Quantized, Quantized | None]:
+    """A wide weight gets rows of zeros, since cuBLAS is several times slower on a vocabulary such as 50,257."""
+    binding, weight = head.binding, head.weight.detach()
+    by_rows, by_columns = binding.quantize_weight(weight, columns, columns and head.training)
+    assert by_rows is not None
+    missing = -len(weight) % binding.backend.row_alignment
+    alike = binding.recipe.weight.rows == binding.recipe.weight.columns
+    if missing and alike and not binding.recipe.narrow and binding.watcher is None:
+        padded = F.pad(by_rows.data, (0, 0, 0, missing))
+        by_rows = replace(by_rows, data=padded, shape=tuple(padded.shape))
+        return by_rows, by_rows.transposed()
+    return by_rows, binding.late_columns(weight) if columns and by_columns is None else by_columns

@@ -4,8 +4,9 @@ from torch import Tensor, nn
 
 from narrowcast.models.projections import Blueprint, Projections, SiteGroup
 from narrowcast.nn.deferred import Activation
+from narrowcast.nn.linear import Branch
 from narrowcast.nn.routing import through_experts
-from narrowcast.nn.swiglu import gated_mlp, swiglu
+from narrowcast.nn.swiglu import gated_mlp, gated_mlp_branch, swiglu
 
 
 class SwiGlu(nn.Module):
@@ -20,6 +21,13 @@ class SwiGlu(nn.Module):
         if gate_up is None or down is None:
             return self.down(swiglu(self.gate_up(x, ends), self.stash), ends)
         return gated_mlp(x, gate_up, down, self.training, ends, self.stash)
+
+    def branch(self, x: Activation) -> Branch:
+        """A dense one's output, for a reader that can cast the gradient."""
+        gate_up, down = self.gate_up.only_group(), self.down.only_group()
+        if gate_up is None or down is None:
+            return Branch(self(x))
+        return gated_mlp_branch(x, gate_up, down, self.training, self.stash)
 
 
 class Mixture(nn.Module):

@@ -3,8 +3,10 @@
 from torch import Tensor, nn
 
 from narrowcast.models.projections import Blueprint, Slot
+from narrowcast.nn.binding import FusedCast
 from narrowcast.nn.deferred import Deferred
-from narrowcast.nn.norms import rms_norm, split_heads
+from narrowcast.nn.linear import Branch
+from narrowcast.nn.norms import Sum, rms_norm, split_heads
 
 
 class Norm(nn.Module):
@@ -14,9 +16,9 @@ class Norm(nn.Module):
         self.weight = blueprint.parameter(blueprint.shape.width, wide=True)
         self.stash = blueprint.stash()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Deferred]:
+    def forward(self, x: Tensor | Sum, reader: FusedCast | None = None) -> tuple[Tensor, Deferred]:
         """The residual stream to go on with, and its norm."""
-        return rms_norm(x, self.weight, self.eps, self.stash)
+        return rms_norm(x, self.weight, self.eps, self.stash, reader)
 
     def slots(self) -> dict[str, Slot]:
         return {f"{self.name}.weight": Slot(self.weight)}
@@ -31,10 +33,12 @@ class HeadNorms(nn.Module):
         self.q_gain, self.k_gain = (blueprint.parameter(self.shape.head_dim, wide=True) for _ in "qk")
         self.stash = blueprint.stash()
 
-    def forward(self, qkv: Tensor, rotary: Tensor) -> tuple[Deferred, Deferred, Tensor]:
+    def forward(self, qkv: Branch, rotary: Tensor) -> tuple[Deferred, Deferred, Tensor]:
         shape = self.shape
-        heads = qkv.view(*qkv.shape[:2], -1, shape.head_dim)
-        return split_heads(heads, shape.heads, self.q_gain, self.k_gain, shape.norm_eps, rotary, self.stash)
+        heads = qkv.values.view(*qkv.values.shape[:2], -1, shape.head_dim)
+        return split_heads(
+            heads, shape.heads, self.q_gain, self.k_gain, shape.norm_eps, rotary, self.stash, qkv.handover
+        )
 
     def slots(self) -> dict[str, Slot]:
         return {f"{self.name}.q_norm.weight": Slot(self.q_gain), f"{self.name}.k_norm.weight": Slot(self.k_gain)}

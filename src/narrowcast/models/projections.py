@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from narrowcast.backends.select import activation_backend
 from narrowcast.contract.contract import Contract
 from narrowcast.contract.layout import matmul_weights
-from narrowcast.nn.binding import Binding
+from narrowcast.nn.binding import Binding, FusedCast
 from narrowcast.nn.deferred import Activation
-from narrowcast.nn.linear import linear
+from narrowcast.nn.linear import Branch, linear, linear_branch
 from narrowcast.nn.stash import Stash
 from narrowcast.quant.rounding import DTYPES
 from narrowcast.recipes import recipe_named
@@ -126,6 +126,16 @@ class Projections(nn.Module):
     def only_group(self) -> SiteGroup | None:
         group = self.groups[0]
         return group if len(self.groups) == 1 and isinstance(group, SiteGroup) else None
+
+    def input_cast(self) -> FusedCast | None:
+        """The cast that the producer of their input may do for them, if they share one."""
+        group = self.only_group()
+        return None if group is None else group.binding.fused_cast("input", training=self.training)
+
+    def branch(self, x: Activation) -> Branch:
+        """Their outputs, for a reader that can cast the gradient."""
+        group = self.only_group()
+        return Branch(self(x)) if group is None else linear_branch(x, group.weight, group.binding, self.training)
 
     def forward(self, x: Activation, ends: Tensor | None = None) -> Tensor:
         """The sites' outputs side by side, in the order of `names`."""

@@ -3,7 +3,6 @@
 from torch import Tensor, nn
 
 from narrowcast.attentions import attention_named
-from narrowcast.backends.fused_attention import fused_attention
 from narrowcast.backends.select import attention_backend
 from narrowcast.errors import InputError
 from narrowcast.hardware import Device
@@ -26,4 +25,4 @@ class CausalAttention(nn.Module):
             self.tally.add(f"{self.backend.name} packed_fp4")
             return self.backend.packed_attention(*parts(q), *parts(k), v)
         self.tally.add("native flash")
-        return fused_attention(written(q), written(k), v, mask)
+        return self.backend.flash_attention(written(q), written(k), v, mask)

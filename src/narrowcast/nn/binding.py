@@ -1,22 +1,24 @@
 """What a site, or a group of sites, needs at run time: its recipe, its backend and its own state."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from narrowcast.backends.formulas import Source
-from narrowcast.backends.interface import BothWays, both_ways
+from narrowcast.backends.formulas import Precast, Source
+from narrowcast.backends.interface import Backend, BothWays, both_ways
 from narrowcast.backends.select import linear_backend
 from narrowcast.casts import Cast
 from narrowcast.hardware import Device
 from narrowcast.nn.scales import Scaler
 from narrowcast.nn.streams import Stream
 from narrowcast.nn.tally import Tally
+from narrowcast.quant.moments import Recast
 from narrowcast.quant.quantized import Quantized
 from narrowcast.quant.rounding import DTYPE_NAMES, DTYPES
-from narrowcast.quant.scaling import Delayed
+from narrowcast.quant.scaling import Delayed, has_history
 from narrowcast.recipes import MATMULS, Recipe
 from narrowcast.shards import is_sharded
 from narrowcast.sites import Site
@@ -28,6 +30,15 @@ Watcher = Callable[[str, Tensor, Quantized | None], None]
 def matmul_label(backend: str, a: Cast, b: Cast) -> str:
     """How a tally names a matmul."""
     return f"{backend} {a.label}×{b.label}"
+
+
+@dataclass(frozen=True, eq=False)
+class FusedCast:
+    """A layer's cast of one operand, lent to the kernel that produces that operand."""
+
+    backend: Backend
+    cast: Cast
+    delayed: Delayed
 
 
 class Binding:
@@ -44,6 +55,8 @@ class Binding:
         """Whether FSDP gathers the weight for each pass. Then no cast of it may be kept."""
         self.gathered_under: Delayed | None = None
         """The scale that it was gathered under, if in FP8."""
+        self.gradient: Tensor | None = None
+        """While this is set, the weight's gradient is added to it in the matmul, and autograd is given none."""
         self._cached: BothWays | None = None
         self._cached_from = (0, 0)
         self.switch(sites, recipe, weight, device)
@@ -75,6 +88,8 @@ class Binding:
 
     def quantize(self, name: str, x: Source, rows: bool, columns: bool, learning: bool) -> BothWays:
         """The operand `name` in the orientations asked for."""
+        if isinstance(x, Precast):
+            return x.rows if rows else None, x.columns if columns else None
         if not isinstance(x, Tensor) and (self.watcher or not self.backend.fuses(self.recipe.operands[name])):
             x = self.backend.evaluate(x)
         delayed = self.scalers[name].view(learning) if name in self.scalers else None
@@ -88,6 +103,14 @@ class Binding:
         if self.watcher is not None and isinstance(x, Tensor):
             self.watcher(name, x, by_rows)
         return by_rows, by_columns
+
+    def fused_cast(self, name: str, *, training: bool) -> FusedCast | None:
+        """The cast of the operand `name`, if its producer may do it: under a delayed scale, in a pass that learns."""
+        operand = self.recipe.operands[name]
+        learning = training and torch.is_grad_enabled() and self.watcher is None
+        if not (learning and operand.rows.scale == "delayed" and self.backend.fuses(operand)):
+            return None
+        return FusedCast(self.backend, operand.rows, self.scalers[name].view(learning))
 
     def quantize_weight(self, weight: Tensor, columns: bool, learning: bool) -> BothWays:
         if self.stored is not None:
@@ -113,6 +136,23 @@ class Binding:
                 self.scalers["weight"].pending.zero_()
             rows, columns = self.quantize("weight", weight.detach(), True, True, learning=True)
             self._cached = rows and rows.packed(), columns and columns.packed()
+        self._cached_from = _revision(weight)
+
+    def recast_in_update(self, weight: Tensor, *, assume_history: bool) -> Recast | None:
+        """How the optimizer's kernel can rewrite the cache, if it can. `adopt_recast` must follow the update."""
+        rows, columns = self._cached or (None, None)
+        if rows is None or columns is None or rows.cast != columns.cast or rows.data.dtype == weight.dtype:
+            return None
+        if not weight.is_contiguous() or not rows.data.is_contiguous():
+            return None
+        if not rows.cast.element.narrow:  # its columns are a view of its rows
+            return Recast(rows, None, None)
+        scaler = self.scalers.get("weight")
+        if scaler is None or not self.backend.fuses(self.recipe.weight):
+            return None
+        return Recast(rows, columns, scaler.view(True)) if assume_history or has_history(scaler.frozen) else None
+
+    def adopt_recast(self, weight: Tensor) -> None:
         self._cached_from = _revision(weight)
 
     def store(self, weight: Tensor) -> None:
@@ -161,6 +201,11 @@ class Binding:
         if self.watcher is not None and matmul == "output":
             self.watcher(matmul, out, None)
         return out
+
+    def accumulate(self, a: Quantized, b: Quantized, total: Tensor, ends: Tensor | None) -> None:
+        """Add the weight's gradient, a × bᵀ, to `total`, and count it likewise."""
+        self._count("weight_grad", a, b)
+        self.backend.accumulate(a, b, total, ends)
 
     def _count(self, matmul: str, a: Quantized, b: Quantized) -> None:
         label = _label_as_stored if torch.compiler.is_compiling() else _known_label  # the compiler warns of a cache

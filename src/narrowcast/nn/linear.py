@@ -1,17 +1,18 @@
 """The linear layer: three matmuls, each of two quantized operands."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowcast.backends.formulas import Formula, Source
+from narrowcast.backends.formulas import Formula, Precast, Source
 from narrowcast.errors import InputError
-from narrowcast.nn.binding import Binding
+from narrowcast.nn.binding import Binding, FusedCast
 from narrowcast.nn.deferred import Activation, parts, source_of
 from narrowcast.opaque import function_output
-from narrowcast.quant.quantized import Quantized
+from narrowcast.quant.quantized import FP8_ALIGNMENT, Quantized
+from narrowcast.quant.rounding import DTYPES
 
 Saved = Sequence[Tensor | None]
 
@@ -28,6 +29,36 @@ def linear(
         tokens, formula, weight, bias, ends, Matmuls(binding, tokens, x.requires_grad, weight, training)
     )
     return out if x.ndim == 2 else out.view(*x.shape[:-1], weight.shape[-2])
+
+
+class Handover(NamedTuple):
+    """How the kernel that works out a layer's output gradient hands it over already cast.
+
+    Autograd carries only gradients backward. So the layer returns stand-ins for the cast's three tensors, and whoever
+    reads its output must return the cast as their gradients. Nothing else may read that output.
+    """
+
+    fused: FusedCast
+    stand_ins: tuple[Tensor, ...]
+
+
+class Branch(NamedTuple):
+    """A layer's output, for a reader that can cast its gradient."""
+
+    values: Tensor
+    handover: Handover | None = None
+
+
+def linear_branch(x: Activation, weight: Tensor, binding: Binding, training: bool) -> Branch:
+    """`linear`, with no bias, whose gradient is handed over where the backend and the recipe allow."""
+    fused = binding.fused_cast("grad", training=training)
+    if fused is None:
+        return Branch(linear(x, weight, None, binding, training))
+    x, formula = parts(x)
+    tokens = x.reshape(-1, x.shape[-1])
+    matmuls = Matmuls(binding, tokens, x.requires_grad, weight, training)
+    out, *stand_ins = _HandedOver.apply(tokens, formula, weight, matmuls)
+    return Branch(out.view(*x.shape[:-1], len(weight)), Handover(fused, tuple(stand_ins)))
 
 
 class Matmuls:
@@ -71,8 +102,23 @@ class Matmuls:
             dx = binding.multiply("input_grad", g_rows, w_columns, self.x_dtype, ends)
         if g_columns is not None:
             x_columns = Quantized(x_data, x_scale, binding.recipe.input.columns, self.x_shape, None, x_outer)
-            dw = binding.multiply("weight_grad", g_columns, x_columns, self.w_dtype, ends)
+            if binding.gradient is None:
+                dw = binding.multiply("weight_grad", g_columns, x_columns, self.w_dtype, ends)
+            else:
+                binding.accumulate(g_columns, x_columns, binding.gradient, ends)
         return dx, dw
+
+    def stand_ins(self, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A `Handover`'s, for this output."""
+        height, width = (-(-side // FP8_ALIGNMENT) * FP8_ALIGNMENT for side in out.shape)
+        dtype = DTYPES[self.binding.recipe.grad.rows.element.name]
+        by_rows = out.new_empty_strided((height, width), (0, 0), dtype=dtype)
+        by_columns = out.new_empty_strided((width, height), (0, 0), dtype=dtype)
+        return by_rows, by_columns, out.new_empty((), dtype=torch.float32)
+
+    def handed_over(self, grad: Tensor, tensors: Sequence[Tensor]) -> Precast:
+        """The cast of `grad`, from the gradients of the stand-ins."""
+        return Precast.of([x.contiguous() for x in tensors], self.binding.recipe.grad.rows, grad.shape)
 
 
 class _Linear(torch.autograd.Function):
@@ -95,6 +141,20 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, dw = ctx.matmuls.backward(grad, ctx.saved_tensors)
         return dx, None, dw, None if ctx.bias_dtype is None else grad.sum(0, dtype=ctx.bias_dtype), None, None
+
+
+class _HandedOver(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, formula: Formula | None, weight: Tensor, matmuls: Matmuls) -> tuple[Tensor, ...]:
+        out, saved = matmuls.forward(source_of(x, formula), weight, None, None)
+        ctx.save_for_backward(*saved)
+        ctx.matmuls = matmuls
+        return function_output(out), *matmuls.stand_ins(out)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, by_rows: Tensor, by_columns: Tensor, scale: Tensor) -> tuple[Any, ...]:
+        dx, dw = ctx.matmuls.backward(ctx.matmuls.handed_over(grad, (by_rows, by_columns, scale)), ctx.saved_tensors)
+        return dx, None, dw, None
 
 
 def _tensors(q: Quantized | None) -> Saved:

@@ -1,28 +1,58 @@
-"""RMSNorm, and QK-norm with RoPE. Their forward passes are left to whoever reads them."""
+"""RMSNorm, and QK-norm with RoPE. Their forward passes are left to whoever reads them, or do the reader's cast."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrowcast.backends.formulas import Normed, Rotated
+from narrowcast.backends.formulas import Formula, Normed, Rotated
+from narrowcast.nn.binding import FusedCast
 from narrowcast.nn.deferred import Deferred, stand_in_for
+from narrowcast.nn.linear import Branch, Handover
 from narrowcast.nn.stash import Stash
 from narrowcast.opaque import function_output
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float, stash: Stash) -> tuple[Tensor, Deferred]:
-    """x again, and its norm. A residual that is added to this x has its gradient summed in the norm's own kernel."""
-    residual, stand_in = _Norm.apply(x, gain, eps, stash, torch.is_grad_enabled())
-    return residual, Deferred(stand_in, Normed(x.detach().flatten(0, -2), gain.detach(), eps), stash.backend)
+class Sum(NamedTuple):
+    """The residual stream plus a branch, left for the next norm to add."""
+
+    stream: Tensor
+    branch: Branch
+
+
+def rms_norm(
+    x: Tensor | Sum, gain: Tensor, eps: float, stash: Stash, reader: FusedCast | None = None
+) -> tuple[Tensor, Deferred]:
+    """The residual stream, and its norm: already cast, if its only reader has lent its cast.
+
+    A branch that is added to this stream has its gradient summed in the norm's own kernel.
+    """
+    stream, (branch, handover) = (x.stream, x.branch) if isinstance(x, Sum) else (x, (None, None))
+    formula: Formula
+    if reader is None:
+        total = stream if branch is None else stream + branch
+        formula = Normed(_rows(total), gain.detach(), eps)
+    else:
+        normed, added = Normed(_rows(stream), gain.detach(), eps), None if branch is None else _rows(branch)
+        values, formula = reader.backend.norm_cast(normed, added, reader.cast, reader.delayed)
+        total = stream if branch is None else _Added.apply(stream, branch, values.view(stream.shape))
+    residual, stand_in = _Norm.apply(total, gain, eps, stash, torch.is_grad_enabled(), *_spread(handover))
+    return residual, Deferred(stand_in, formula, stash.backend)
 
 
 def split_heads(
-    qkv: Tensor, heads: int, q_gain: Tensor, k_gain: Tensor, eps: float, rotary: Tensor, stash: Stash
+    qkv: Tensor,
+    heads: int,
+    q_gain: Tensor,
+    k_gain: Tensor,
+    eps: float,
+    rotary: Tensor,
+    stash: Stash,
+    handover: Handover | None = None,
 ) -> tuple[Deferred, Deferred, Tensor]:
     """qkv [batch, sequence, all heads, head_dim] → the `heads` of Q and those of K, normed and rotated, and V."""
-    counts = [heads, *[(qkv.shape[2] - heads) // 2] * 2]
-    q, k, v = _Heads.apply(qkv, q_gain, k_gain, rotary, counts, eps, stash, torch.is_grad_enabled())
+    counts, recording = [heads, *[(qkv.shape[2] - heads) // 2] * 2], torch.is_grad_enabled()
+    q, k, v = _Heads.apply(qkv, q_gain, k_gain, rotary, counts, eps, stash, recording, *_spread(handover))
     raw_q, raw_k, _ = qkv.detach().split(counts, dim=2)
     return (
         Deferred(q, Rotated(raw_q, q_gain.detach(), eps, rotary), stash.backend),
@@ -31,19 +61,55 @@ def split_heads(
     )
 
 
+def _rows(x: Tensor) -> Tensor:
+    return x.detach().flatten(0, -2)
+
+
+def _spread(handover: Handover | None) -> tuple[Any, ...]:
+    """As the last four arguments of a function, since autograd does not look inside a tuple."""
+    return (None, None, None, None) if handover is None else (handover.fused, *handover.stand_ins)
+
+
+class _Added(torch.autograd.Function):
+    """Gives a sum that a kernel has already written its place in autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, total: Tensor) -> Tensor:
+        return function_output(total)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return function_output(grad), function_output(grad), None
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, stash: Stash, recording: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gain: Tensor,
+        eps: float,
+        stash: Stash,
+        recording: bool,
+        fused: FusedCast | None,
+        by_rows: Tensor | None,
+        by_columns: Tensor | None,
+        scale: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(*stash.keep(x.flatten(0, -2), recording), gain)
-        ctx.eps, ctx.stash = eps, stash
+        ctx.eps, ctx.stash, ctx.fused = eps, stash, fused
         return function_output(x), stand_in_for(x)
 
     @staticmethod
     def backward(ctx: Any, residual: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (data, scale, gain), rows = ctx.saved_tensors, grad.flatten(0, -2)
+        (data, scale, gain), rows, fused = ctx.saved_tensors, grad.flatten(0, -2), ctx.fused
         normed = Normed(ctx.stash.restore(data, scale, tuple(rows.shape), grad.dtype), gain, ctx.eps)
-        dx, dgain = ctx.stash.backend.norm_backward(normed, rows, residual.flatten(0, -2))
-        return dx.view(grad.shape), dgain, None, None, None
+        inputs = normed, rows, residual.flatten(0, -2)
+        if fused is None:
+            dx, dgain = ctx.stash.backend.norm_backward(*inputs)
+            return dx.view(grad.shape), dgain, *[None] * 7
+        dx, dgain, precast = fused.backend.norm_backward_cast(*inputs, fused.cast, fused.delayed)
+        return dx.view(grad.shape), dgain, *[None] * 4, *precast.tensors
 
 
 class _Heads(torch.autograd.Function):
@@ -58,11 +124,15 @@ class _Heads(torch.autograd.Function):
         eps: float,
         stash: Stash,
         recording: bool,
+        fused: FusedCast | None,
+        by_rows: Tensor | None,
+        by_columns: Tensor | None,
+        scale: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = qkv.split(counts, dim=2)
         both = qkv[:, :, : counts[0] + counts[1]].flatten(2).flatten(0, 1)
         ctx.save_for_backward(*stash.keep(both, recording), q_gain, k_gain, rotary)
-        ctx.eps, ctx.stash, ctx.shape = eps, stash, tuple(both.shape)
+        ctx.eps, ctx.stash, ctx.shape, ctx.fused = eps, stash, tuple(both.shape), fused
         if stash.narrow:  # as a view, V would keep the wide Q and K alive
             v = function_output(v.contiguous())
         return stand_in_for(q), stand_in_for(k), v
@@ -76,4 +146,9 @@ class _Heads(torch.autograd.Function):
             Rotated(both[:, :, :heads], q_gain, ctx.eps, rotary),
             Rotated(both[:, :, heads:], k_gain, ctx.eps, rotary),
         )
-        return *ctx.stash.backend.heads_backward(q, k, q_grad, k_grad, v_grad), None, None, None, None, None
+        inputs, fused = (q, k, q_grad, k_grad, v_grad), ctx.fused
+        if fused is None:
+            return *ctx.stash.backend.heads_backward(*inputs), *[None] * 9
+        precast, dq_gain, dk_gain = fused.backend.heads_backward_cast(*inputs, fused.cast, fused.delayed)
+        unwritten = q_grad.new_empty_strided((batch, sequence, heads + 2 * k_grad.shape[2], head_dim), (0, 0, 0, 0))
+        return unwritten, dq_gain, dk_gain, *[None] * 6, *precast.tensors

@@ -1,6 +1,8 @@
 """The handle on a model's sites: what they are, what ran, and the end of a step."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -13,6 +15,7 @@ from narrowcast.nn.all_gather import NarrowGather
 from narrowcast.nn.binding import Binding
 from narrowcast.nn.scales import Histories
 from narrowcast.nn.streams import Streams
+from narrowcast.quant.moments import Recast
 from narrowcast.roofline import too_small
 from narrowcast.shards import is_sharded
 from narrowcast.sites import Site, site_table
@@ -100,17 +103,67 @@ class Precision:
 
     def commit(self, accept: Tensor | None = None) -> None:
         """End an optimizer step. If `accept`, a bool tensor, is false, the step's amaxes are thrown away."""
-        pending = self._histories.pending()
-        amaxes, weights = self._over_all_ranks(pending, self._weight_amaxes())
-        if pending:
-            self._histories.commit(amaxes, accept)
-        self.commits += 1
-        self._streams.begin(self.commits)
-        self._recast(weights)
+        self._recast(self._advance(accept))
+
+    def commit_with(self, update: Callable[[Mapping[Tensor, Recast]], object], accept: Tensor | None = None) -> None:
+        """An optimizer's `update` and then `commit`, in fewer passes over the weights.
+
+        The scales advance first, so that `update` can rewrite the cached casts that it is given as it goes.
+        """
+        if self._gathers:  # whose scales come from the updated weights
+            update({})
+            self.commit(accept)
+            return
+        self._advance(accept)
+        recasts = {weight: recast for weight, recast in self.recasts().items() if weight.grad is not None}
+        update(recasts)
+        for layer in self.layers:
+            if layer.parameter in recasts:
+                layer.binding.adopt_recast(layer.weight)
+            elif layer.binding.cache_weight:
+                layer.binding.recast_weight(layer.weight)
+
+    def recasts(self, *, assume_histories: bool = False) -> dict[Tensor, Recast]:
+        """By parameter, the cached casts that an update can rewrite. A parameter with two layers has none."""
+        uses = Counter(layer.parameter for layer in self.layers)
+        own = [layer for layer in self.layers if layer.weight is layer.parameter and uses[layer.parameter] == 1]
+        found = {x.parameter: x.binding.recast_in_update(x.weight, assume_history=assume_histories) for x in own}
+        return {parameter: recast for parameter, recast in found.items() if recast is not None}
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Around a backward pass: where a weight has a gradient already, its matmul adds to that.
+
+        Autograd gets no gradient for those weights, so their hooks may not run.
+        """
+        for layer in self.layers:
+            grad = layer.parameter.grad
+            if layer.weight is layer.parameter and grad is not None and grad.is_contiguous() and not is_sharded(grad):
+                layer.binding.gradient = grad
+        try:
+            yield
+        finally:
+            for layer in self.layers:
+                layer.binding.gradient = None
+
+    @property
+    def known_histories(self) -> int:
+        return self._histories.known
+
+    def note_histories(self) -> None:
+        """Let casts take their shorter way where a scale has a history. Until all have, this waits for the device."""
+        self._histories.note_histories()
 
     def rewind(self) -> None:
         """Put stochastic rounding back to the start of this step, after a pass that is to leave no trace."""
         self._streams.begin(self.commits)
+
+    def restart_step(self) -> None:
+        """`rewind`, and forget the amaxes that this step has seen."""
+        for pending in self._histories.pending():
+            pending.zero_()
+        self.rewind()
+        self.refresh()
 
     def refresh(self) -> None:
         """Cast cached weights again. Needed only after a change that narrowcast cannot see, such as through `.data`."""
@@ -157,6 +210,16 @@ class Precision:
         if random is not None:
             self._streams.seed, self.commits = random.tolist()
         self.collect()
+
+    def _advance(self, accept: Tensor | None) -> Sequence[Tensor]:
+        """Move the scales and the random streams on by a step. Returns the amaxes of the weights that FSDP gathers."""
+        pending = self._histories.pending()
+        amaxes, weights = self._over_all_ranks(pending, self._weight_amaxes())
+        if pending:
+            self._histories.commit(amaxes, accept)
+        self.commits += 1
+        self._streams.begin(self.commits)
+        return weights
 
     def _weight_amaxes(self) -> list[Tensor]:
         for layer, gather in self._gathers.items():

@@ -5,6 +5,7 @@ Within a step the scales are frozen, and passes only merge amaxes by max, so rep
 """
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from narrowcast.errors import InputError
 from narrowcast.formats import Format
-from narrowcast.quant.scaling import Delayed, scale_for
+from narrowcast.quant.scaling import Delayed, has_history, mark_history, scale_for
 
 HISTORY_LENGTH = 1024
 
@@ -69,6 +70,20 @@ class Histories:
         self._table = torch.where((sound & (amaxes > 0))[:, None], advanced, self._table)
         self._begin_step()
 
+    @property
+    def known(self) -> int:
+        """How many scalers the host knows to have a history."""
+        return sum(has_history(scaler.frozen) for scaler in self._scalers.values())
+
+    def note_histories(self) -> None:
+        """Tell the kernels which scalers have a history. Until all do, this waits for the device."""
+        unknown = [scaler.frozen for scaler in self._scalers.values() if not has_history(scaler.frozen)]
+        if not unknown:
+            return
+        positive = iter((torch.cat(unknown) > 0).tolist())
+        for frozen in unknown:
+            mark_history(frozen, known=all(list(islice(positive, len(frozen)))))
+
     def state_dict(self) -> dict[str, Tensor]:
         return {name: rows.clone() for name, rows in zip(self._scalers, self._table.split(self._sizes), strict=False)}
 
@@ -83,6 +98,8 @@ class Histories:
             rows = state[name]
             if not isinstance(rows, Tensor) or rows.shape != (size, HISTORY_LENGTH) or not rows.isfinite().all():
                 raise InputError(f"The history {name!r} should be a finite tensor of shape {size}×{HISTORY_LENGTH}.")
+        for scaler in self._scalers.values():
+            mark_history(scaler.frozen, known=False)
         if self._scalers:
             self._table = torch.cat([state[name].to(self._table) for name in self._scalers])
             self._begin_step()

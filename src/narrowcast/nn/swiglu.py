@@ -6,20 +6,40 @@ import torch
 from torch import Tensor
 
 from narrowcast.backends.formulas import Formula, Gated, GatedGrad
+from narrowcast.nn.binding import FusedCast
 from narrowcast.nn.deferred import Activation, parts, source_of
-from narrowcast.nn.linear import Matmuls
+from narrowcast.nn.linear import Branch, Handover, Matmuls
 from narrowcast.nn.precision import Bound
 from narrowcast.nn.stash import Stash
 from narrowcast.opaque import function_output
 
 
 def gated_mlp(x: Activation, gate_up: Bound, down: Bound, training: bool, ends: Tensor | None, stash: Stash) -> Tensor:
-    """down(SwiGLU(gate_up(x))). It is one node of autograd's graph, since an edge can only carry a wide gradient."""
+    """down(SwiGLU(gate_up(x))). It is one node of autograd's graph, so SwiGLU's gradient is never written wide."""
+    return _apply(x, gate_up, down, training, ends, stash, None).values
+
+
+def gated_mlp_branch(x: Activation, gate_up: Bound, down: Bound, training: bool, stash: Stash) -> Branch:
+    """A dense `gated_mlp`, whose gradient is handed over where the backend and the recipe allow."""
+    return _apply(x, gate_up, down, training, None, stash, down.binding.fused_cast("grad", training=training))
+
+
+def _apply(
+    x: Activation,
+    gate_up: Bound,
+    down: Bound,
+    training: bool,
+    ends: Tensor | None,
+    stash: Stash,
+    fused: FusedCast | None,
+) -> Branch:
     x, formula = parts(x)
     tokens = x.reshape(-1, x.shape[-1])
     first = Matmuls(gate_up.binding, tokens, x.requires_grad, gate_up.weight, training)
     second = Matmuls(down.binding, tokens, True, down.weight, training)
-    return _GatedMlp.apply(tokens, formula, gate_up.weight, down.weight, ends, first, second, stash).view(x.shape)
+    weights = gate_up.weight, down.weight
+    out, *stand_ins = _GatedMlp.apply(tokens, formula, *weights, ends, first, second, stash, fused is not None)
+    return Branch(out.view(x.shape), None if fused is None else Handover(fused, tuple(stand_ins)))
 
 
 def swiglu(gate_up: Tensor, stash: Stash) -> Tensor:
@@ -39,20 +59,22 @@ class _GatedMlp(torch.autograd.Function):
         first: Matmuls,
         second: Matmuls,
         stash: Stash,
-    ) -> Tensor:
+        handing_over: bool,
+    ) -> tuple[Tensor, ...]:
         gate_up, first_saved = first.forward(source_of(x, formula), first_weight, None, ends)
         out, second_saved = second.forward(Gated(gate_up), second_weight, None, ends)
         ctx.save_for_backward(*stash.keep(gate_up, second.wants_dx), *first_saved, *second_saved)
         ctx.first, ctx.second, ctx.stash, ctx.shape = first, second, stash, tuple(gate_up.shape)
-        return function_output(out)
+        return function_output(out), *(second.stand_ins(out) if handing_over else ())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *handed_over: Tensor) -> tuple[Tensor | None, ...]:
         data, scale, *saved = ctx.saved_tensors
-        hidden_grad, second_dw = ctx.second.backward(grad, saved[len(saved) // 2 :])
+        source = ctx.second.handed_over(grad, handed_over) if handed_over else grad
+        hidden_grad, second_dw = ctx.second.backward(source, saved[len(saved) // 2 :])
         gate_up = ctx.stash.restore(data, scale, ctx.shape, grad.dtype)
         dx, first_dw = ctx.first.backward(GatedGrad(gate_up, hidden_grad), saved[: len(saved) // 2])
-        return dx, None, first_dw, second_dw, None, None, None, None
+        return dx, None, first_dw, second_dw, None, None, None, None, None
 
 
 class _SwiGlu(torch.autograd.Function):

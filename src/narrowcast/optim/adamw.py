@@ -1,7 +1,7 @@
 """The optimizer: its groups, its state, and which update each parameter gets."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from narrowcast.backends import device as devices
 from narrowcast.backends.select import narrow_adamw
 from narrowcast.errors import InputError, one_of
-from narrowcast.quant.moments import Moment, Step
+from narrowcast.quant.moments import Moment, Recast, Step
 from narrowcast.quant.noise import key_for, noise
 from narrowcast.shards import is_sharded, local, sharded_like, splits
 
@@ -55,15 +55,28 @@ class AdamW(Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         with torch.enable_grad():
             loss = None if closure is None else closure()
+        self._step(None)
+        return loss
+
+    @torch.no_grad()
+    def step_and_cast(self, recasts: Mapping[Tensor, Recast]) -> None:
+        """`step`, with every matrix updated by narrowcast's own kernel, which also rewrites these cached casts."""
+        self._step(recasts)
+
+    def _step(self, recasts: Mapping[Tensor, Recast] | None) -> None:
         everything = ((p, group) for group in self.param_groups for p in group["params"])
         due = [(place, p, group) for place, (p, group) in enumerate(everything) if p.grad is not None]
         for _, p, group in due:  # so that a refusal comes before any change
             self.prepare(p, group)
         for group in self.param_groups:
-            own = [(place, p) for place, p, its in due if its is group]
-            self._step_stock([p for _, p in own if self._is_stock(p)], group)
-            self._step_narrow([(place, p) for place, p in own if not self._is_stock(p)], group)
-        return loss
+            stock, own = [], []
+            for place, p, _ in (item for item in due if item[2] is group):
+                if (recasts is None or p.ndim < 2) and self._is_stock(p):
+                    stock.append(p)
+                else:
+                    own.append((place, p))
+            self._step_stock(stock, group)
+            self._step_own(own, group, recasts or {})
 
     def moments(self, p: Tensor) -> tuple[Moment, Moment]:
         """A parameter's first and second moment as stored. Their `read()` gives the values, of this rank's shard."""
@@ -137,7 +150,9 @@ class AdamW(Optimizer):
             eps=group["eps"], amsgrad=False, maximize=False,
         )  # fmt: skip
 
-    def _step_narrow(self, placed: list[tuple[int, Tensor]], group: dict[str, Any]) -> None:
+    def _step_own(
+        self, placed: list[tuple[int, Tensor]], group: dict[str, Any], recasts: Mapping[Tensor, Recast]
+    ) -> None:
         for device in dict.fromkeys(p.device for _, p in placed):
             here, update = [(n, p) for n, p in placed if p.device == device], narrow_adamw(devices.describe(device))
             grad_scale, found_inf = (_on(device, getattr(self, name, None)) for name in ("grad_scale", "found_inf"))
@@ -146,7 +161,8 @@ class AdamW(Optimizer):
             torch._foreach_add_(numbers, taken, alpha=1.0)  # without alpha, the host would read `taken`
             settings = (float(group["lr"]), *map(float, group["betas"]), group["eps"], group["weight_decay"])
             for (place, p), number in zip(here, numbers, strict=True):
-                step = Step(*settings, key_for(group["seed"], place, *_shard_of(p)), number, grad_scale, found_inf)  # type: ignore[call-arg,arg-type]
+                key = key_for(group["seed"], place, *_shard_of(p))
+                step = Step(*settings, key, number, grad_scale, found_inf, recasts.get(p))  # type: ignore[call-arg,arg-type]
                 assert p.grad is not None
                 update(local(p).detach(), local(p.grad), *self.moments(p), step)
                 torch.autograd.graph.increment_version(p)  # a kernel leaves no trace of its own

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from narrowcast.formats import E4M3
 from narrowcast.quant.noise import STRIDE, noise
-from narrowcast.quant.quantized import widen
+from narrowcast.quant.quantized import Quantized, encode, widen
 from narrowcast.quant.rounding import DTYPES, round_to_bf16, round_to_grid
-from narrowcast.quant.scaling import scale_for
+from narrowcast.quant.scaling import Delayed, scale_for
 
 BLOCK = 256
 """So many FP8 moments along the last axis share an FP32 scale."""
@@ -57,6 +57,25 @@ class Moment:
 
 
 @dataclass(frozen=True)
+class Recast:
+    """A weight's cached cast, which its update rewrites in place: 16 bits, or FP8 under a scale with a history."""
+
+    rows: Quantized
+    columns: Quantized | None
+    delayed: Delayed | None
+
+    def write(self, weight: Tensor) -> None:
+        if self.delayed is None:
+            self.rows.data.copy_(weight)
+            return
+        assert self.columns is not None and self.rows.scale is not None
+        elements, scale = encode(weight, self.rows.cast.element.name, True, self.delayed.frozen, self.delayed.pending)
+        self.rows.elements.copy_(elements)
+        self.columns.elements.copy_(elements.mT)
+        self.rows.scale.copy_(scale.view_as(self.rows.scale))
+
+
+@dataclass(frozen=True)
 class Step:
     """One parameter's step. The tensors are FP32 scalars on its device, so that the host never waits."""
 
@@ -71,12 +90,18 @@ class Step:
     grad_scale: Tensor | None
     """What the gradient is divided by."""
     found_inf: Tensor | None
-    """Unless it is 0, nothing changes."""
+    """Unless it is 0, the weight and its moments stay as they are."""
+    recast: Recast | None = None
 
 
 def adamw(weight: Tensor, grad: Tensor, first: Moment, second: Moment, step: Step) -> None:
-    if not weight.numel() or (step.found_inf is not None and step.found_inf):
-        return
+    if weight.numel() and not (step.found_inf is not None and step.found_inf):
+        _update(weight, grad, first, second, step)
+    if step.recast is not None:
+        step.recast.write(weight)
+
+
+def _update(weight: Tensor, grad: Tensor, first: Moment, second: Moment, step: Step) -> None:
     key = torch.tensor(step.key, dtype=torch.int32, device=weight.device) + step.number.int() * STRIDE
     g = grad.float() if step.grad_scale is None else grad.float() / step.grad_scale
     m, v = first.read().lerp_(g, 1 - step.beta1), second.read().mul_(step.beta2).addcmul_(g, g, value=1 - step.beta2)

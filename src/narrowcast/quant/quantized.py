@@ -16,6 +16,9 @@ from narrowcast.quant.rounding import DTYPES, floating
 from narrowcast.quant.scaling import amax_of, scale_for
 from narrowcast.recipes import Recipe, recipe_named
 
+FP8_ALIGNMENT = 16
+"""cuBLAS wants both sides of an FP8 matrix to be multiples of this, so a GPU's casts pad them with zeros."""
+
 
 @dataclass(frozen=True, eq=False)
 class Quantized:

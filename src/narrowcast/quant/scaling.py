@@ -35,3 +35,16 @@ class Delayed:
     """This step's scale; 0 while there is no history, and then the tensor gives its own."""
     pending: Tensor | None
     """Where to merge the amax, by max; None in evaluation."""
+
+
+def mark_history(frozen: Tensor, *, known: bool) -> None:
+    """Note whether the host knows these scales to be positive. A cast can then do without measuring its tensor first.
+
+    The note is on the tensor, where an operator finds it at run time: as an argument, it would be compiled in.
+    """
+    vars(frozen)["has_history"] = known
+
+
+def has_history(frozen: Tensor | None) -> bool:
+    """Whether `mark_history` has said so. False is always safe."""
+    return getattr(frozen, "has_history", False)

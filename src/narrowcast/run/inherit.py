@@ -25,7 +25,7 @@ def inheriting(request: Request, run: RunFolder, record: Record, resuming: bool)
     dropped |= {"stage_data"} if not resuming and {"data", "accumulation"} & set(said) else set()
     dropped |= {"linear_from_stage"} if not resuming and {"linear", "profile", "accumulation"} & set(said) else set()
     # What the device decided is decided again, and a body that the file still defines speaks for itself.
-    dropped |= {"compile"} if contract.sources["compile"] == "device" else set()
+    dropped |= {key for key in ("compile", "cuda_graphs") if contract.sources[key] in ("device", "default")}
     own_bodies = {
         f"body {name}{size}" for name in set(request.bodies) - set(BODIES) for size in ("", ", tiny", ", base")
     }

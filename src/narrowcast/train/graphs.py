@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from narrowcast.backends.selfcheck import TOLERANCE
 from narrowcast.errors import CheckError, first_line
 from narrowcast.models.base import Model
-from narrowcast.models.tallies import module_tallies
+from narrowcast.models.tallies import tallies_of
 from narrowcast.nn.tally import Tally
 
 Work = Callable[[], Tensor]
@@ -54,7 +54,7 @@ class Graphed(nn.Module):
 
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
         # None of these changes within a step.
-        conditions = (tokens.shape, loss_scale, self.model.entered)
+        conditions = (tokens.shape, loss_scale, self.model.entered, self.model.precision.known_histories)
         if self._graph is None or conditions != self._captured_for:
             self._graph = None  # so that its memory is free for the next
             self._graph, self._captured_for = _Graph(self.model, tokens, loss_scale), conditions
@@ -67,8 +67,9 @@ class _Graph:
         self._grads: list[Tensor] = [torch.zeros_like(p) for p in self._parameters]
 
         def both_passes() -> Tensor:
-            loss, objective = model(self._tokens, loss_scale=loss_scale)
-            objective.backward()
+            with model.precision.accumulating():
+                loss, objective = model(self._tokens, loss_scale=loss_scale)
+                objective.backward()
             return loss.detach()
 
         self._lend_gradients()
@@ -132,6 +133,4 @@ def _cached_weights(model: Model) -> list[Tensor]:
 
 def _calls(model: Model) -> Counter[tuple[Tally, str]]:
     """Every count that the model keeps."""
-    tallies = [tally for _, _, tally in module_tallies(model)]
-    tallies += [tally for layer in model.precision.layers for tally in layer.binding.tallies.values()]
-    return Counter({(tally, label): n for tally in tallies for label, n in tally.read().items()})
+    return Counter({(tally, label): n for tally in tallies_of(model) for label, n in tally.read().items()})

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.backends.select import has_kernels
 from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Batch
 from narrowcast.models.base import Model
@@ -17,6 +18,7 @@ from narrowcast.quant.moments import Moment
 from narrowcast.quant.noise import key_for
 from narrowcast.ranks.world import ALONE, World
 from narrowcast.shards import local
+from narrowcast.train.kernels import verify_kernels
 from narrowcast.train.loss_scale import LossScale
 from narrowcast.train.process import set_up
 from narrowcast.train.strategy import Spread
@@ -62,6 +64,7 @@ class TrainState:
         self.spread = Spread(contract, weights, world)
         self.model = self.spread.model
         self.parameters = list(self.model.parameters())
+        self._own_kernels = has_kernels(contract.device) and contract.control.backend != "emulated"
         adam = contract.optimizer
         vectors = "fp32" if adam.moments == "fp8" else adam.moments  # FSDP would cut through their blocks
         groups: list[dict[str, Any]] = [
@@ -76,6 +79,8 @@ class TrainState:
             moments=adam.moments,
             seed=contract.schedule.seed,
         )
+        self._verified_for: object = None
+        self._verify_kernels()  # now, while the moments leave room for it
 
     @property
     def loss_scale(self) -> float:
@@ -85,6 +90,9 @@ class TrainState:
         """One optimizer step. The host waits for the device once, at the end, to read the loss."""
         started, before, step = time.perf_counter(), self.progress, self.progress.step + 1
         self.model.enter(step)
+        self._verify_kernels()
+        if self._own_kernels:
+            self.model.precision.note_histories()  # the device is idle between steps, so asking it costs little
         if self.contract.inputs.model is not None:  # its own code may draw random numbers, as for a router's jitter
             torch.manual_seed(key_for(self.contract.schedule.seed, step, self.world.rank)[0])
         lr = self.contract.optimizer.lr * self.contract.schedule.lr_factor_at(step)
@@ -104,6 +112,11 @@ class TrainState:
         (seconds,) = self.world.largest(time.perf_counter() - started)
         record = StepRecord(step, loss_value, norm_value, lr, tokens, len(microbatches), seconds, not taken)
         return replace(record, loss_scale=scale.value, overflow=overflow) if scaling else record
+
+    def _verify_kernels(self) -> None:
+        if self.device.type == "cuda" and self._own_kernels and self._verified_for != self.model.entered:
+            verify_kernels(self.model, self.world)
+            self._verified_for = self.model.entered
 
     def accumulate(self, tokens: Tensor, last: bool = True) -> Tensor:
         """Add one microbatch's gradients, undivided: their amaxes then mean the same at every stage of the ramp."""
@@ -128,9 +141,12 @@ class TrainState:
         self.optimizer.found_inf = (~finite).float()  # type: ignore[attr-defined]
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self.optimizer.step()
+        if self._own_kernels:
+            self.model.precision.commit_with(self.optimizer.step_and_cast, finite)
+        else:
+            self.optimizer.step()
+            self.model.precision.commit(finite)
         self.optimizer.zero_grad()
-        self.model.precision.commit(finite)
         return loss, norm, finite
 
     def evaluate(self, batches: Iterable[tuple[Batch, bool]]) -> float:

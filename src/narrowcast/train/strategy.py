@@ -1,13 +1,14 @@
 """How a model is spread over the ranks: a copy on each under DDP, or a shard on each under FSDP2."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from narrowcast.backends.select import has_kernels
 from narrowcast.contract.contract import Contract
 from narrowcast.errors import InputError
 from narrowcast.models.base import Model
@@ -25,12 +26,16 @@ class Spread:
         self.model = build(contract, weights, shard=partial(_shard, world) if sharding else None)
         self.shards = world.size // contract.control.replicas if sharding else 1
         self.forward: Any = self.model
+        # It takes a second compiled graph, which only a GPU's matmuls repay. A CUDA graph sees to it by itself.
+        self._accumulates = has_kernels(contract.device) and not sharding and not contract.control.cuda_graphs
         self.model.precision.group = world.group or "local"
         if sharding:
             self.model.precision.narrow_all_gather(
                 but=_changing(contract) | ({"lm_head"} if contract.model.tied else set())
             )
         elif world.size > 1:
+            # The blocks are compiled one by one already, and Dynamo would cut each into pieces for DDP's buckets.
+            torch._dynamo.config.optimize_ddp = False
             self.forward = nn.parallel.DistributedDataParallel(
                 self.model, process_group=world.group, gradient_as_bucket_view=True
             )
@@ -45,10 +50,16 @@ class Spread:
             self.forward.eval()(tokens)[1].backward()
         self.forward.train().zero_grad()
 
-    def microbatch(self, last: bool) -> AbstractContextManager[Any]:
+    @contextmanager
+    def microbatch(self, last: bool) -> Iterator[None]:
         """DDP reduces once a step. FSDP reduces each time, since it has no room for whole gradients."""
-        holds_back = isinstance(self.forward, nn.parallel.DistributedDataParallel) and not last
-        return self.forward.no_sync() if holds_back else nullcontext()
+        replicated = isinstance(self.forward, nn.parallel.DistributedDataParallel)
+        with ExitStack() as stack:
+            if replicated and not last:
+                stack.enter_context(self.forward.no_sync())
+            if self._accumulates and not (replicated and last):  # DDP reduces a gradient when autograd brings it
+                stack.enter_context(self.model.precision.accumulating())
+            yield
 
     def rest(self) -> None:
         """After a forward pass with no backward one, FSDP still has the outermost and the FP32 weights gathered."""

@@ -1,4 +1,4 @@
-"""AdamW on narrow state, in one pass: the twin of `quant.moments.adamw`."""
+"""AdamW, on wide or narrow state, and the updated weight's cast, in one pass: the twin of `quant.moments.adamw`."""
 
 import math
 
@@ -7,13 +7,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowcast.backends.cuda.cast import INFINITY_BITS, magnitude_bits, scale_for
+from narrowcast.backends.choices import choose
+from narrowcast.backends.cuda.cast import (
+    INFINITY_BITS,
+    Tiling,
+    frozen_reciprocal,
+    magnitude_bits,
+    merge_amax,
+    named,
+    scale_for,
+    store_both_ways,
+)
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.cuda.rounding import clamped, noise_at, round_to_grid
+from narrowcast.backends.cuda.tiles import place_of, wide
 from narrowcast.formats import E4M3
 from narrowcast.quant import moments, noise
 
-_ROWS = 4
+_FLAT, _IN_BLOCKS = Tiling(1, 4096, 8), Tiling(4, moments.BLOCK, 4)
+# A transposed store needs a tall tile.
+_TALL = named(Tiling(64, 64, 8), Tiling(32, 64, 4))
+_TALL_IN_BLOCKS = named(Tiling(16, moments.BLOCK, 8))
 _STRIDE, _LARGEST, _MIN_NORMAL = tl.constexpr(noise.STRIDE), tl.constexpr(E4M3.max), tl.constexpr(E4M3.min_normal)
 _LEAST = tl.constexpr(moments.LEAST_ELEMENT)
 
@@ -29,6 +43,17 @@ def _read(data: tl.tensor, scale: tl.tensor, inside: tl.tensor, in_rows: tl.tens
 
 
 @triton.jit
+def _write_wide(values: tl.tensor, random: tl.tensor, data: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Store in FP32, or in BF16 with stochastic rounding. Returns what was stored."""
+    if data.dtype.element_ty == tl.bfloat16:
+        upper = (values.to(tl.int32, bitcast=True) + random + 2**15) >> 16
+        upper = tl.where(magnitude_bits(values) > INFINITY_BITS, 0x7FC0, upper)
+        values = upper.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    tl.store(data, values, inside)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def _write(
     values: tl.tensor, random: tl.tensor, data: tl.tensor, scale: tl.tensor, inside: tl.tensor, in_rows: tl.tensor,
     LEAST: tl.constexpr,
@@ -40,49 +65,62 @@ def _write(
         elements = round_to_grid(clamped(values * tl.div_rn(1.0, own), LEAST, _LARGEST), random, 3, _MIN_NORMAL)
         bits = (elements * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True)
         tl.store(data, (((bits >> 8) & 0x80) | ((bits >> 7) & 0x7F)).to(tl.uint8), inside)
-    elif data.dtype.element_ty == tl.bfloat16:
-        upper = (values.to(tl.int32, bitcast=True) + random + 2**15) >> 16
-        upper = tl.where(magnitude_bits(values) > INFINITY_BITS, 0x7FC0, upper)
-        tl.store(data, upper.to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
     else:
-        tl.store(data, values, inside)
+        _write_wide(values, random, data, inside)
 
 
 @triton.jit(do_not_specialize=["key0", "key1"])
 def adamw_kernel(
     weight: tl.tensor, first: tl.tensor, second: tl.tensor, first_scale: tl.tensor, second_scale: tl.tensor,
-    grad: tl.tensor, number: tl.tensor, grad_scale: tl.tensor, found_inf: tl.tensor, height: tl.tensor,
-    width: tl.tensor, key0: tl.tensor, key1: tl.tensor, lr: tl.tensor, kept: tl.tensor, eps: tl.tensor,
+    grad: tl.tensor, number: tl.tensor, grad_scale: tl.tensor, found_inf: tl.tensor,
+    by_rows: tl.tensor, by_columns: tl.tensor, scales: tl.tensor, frozen: tl.tensor, pending: tl.tensor,
+    height: tl.tensor, width: tl.tensor, padded_height: tl.tensor, padded_width: tl.tensor,
+    key0: tl.tensor, key1: tl.tensor, lr: tl.tensor, kept: tl.tensor, eps: tl.tensor,
     rate1: tl.tensor, rate2: tl.tensor, log_beta1: tl.tensor, log_beta2: tl.tensor,
-    BLOCK: tl.constexpr, ROWS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row of a program's tile is one block of moments. A rate is 1 - β, and `kept` is what weight decay leaves."""
-    if found_inf is not None:  # noqa: SIM102 (this one is decided when compiling, and the next when running)
-        if tl.load(found_inf) != 0:
-            return
-    across = tl.cdiv(width, BLOCK)
-    blocks = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    rows, columns = blocks // across, blocks % across * BLOCK + tl.arange(0, BLOCK)[None, :]
-    in_rows, at = rows < height, rows * width + columns
+    """One tile of one matrix. In FP8, each of its rows is a block of moments.
+
+    A rate is 1 - β, and `kept` is what weight decay leaves.
+    """
+    across, matrix = tl.cdiv(width, COLUMNS), tl.program_id(1).to(tl.int64)
+    rows, columns = place_of(tl.program_id(0), across, ROWS, COLUMNS)
+    in_rows, at = rows < height, (matrix * height + rows) * width + columns
     inside = in_rows & (columns < width)
     if first_scale is not None:
+        blocks = (matrix * height + rows) * across + tl.program_id(0) % across
         first_scale, second_scale = first_scale + blocks, second_scale + blocks
 
-    g = tl.load(grad + at, inside, other=0.0).to(tl.float32)
-    if grad_scale is not None:
-        g /= tl.load(grad_scale)
-    m, v = _read(first + at, first_scale, inside, in_rows), _read(second + at, second_scale, inside, in_rows)
-    v = v if second_scale is None else v * v
-    m, v = m + rate1 * (g - m), v + rate2 * (g * g - v)
-    step = tl.load(number)
-    denominator = (tl.sqrt_rn(v / (1 - tl.exp2(step * log_beta2))) + eps) * (1 - tl.exp2(step * log_beta1))
-    stepped = tl.load(weight + at, inside, other=0.0).to(tl.float32) * kept - lr * m / denominator
+    values = wide(weight + at, inside)
+    taken = True if found_inf is None else tl.load(found_inf) == 0
+    if taken:
+        g = wide(grad + at, inside)
+        if grad_scale is not None:
+            g *= tl.div_rn(1.0, tl.load(grad_scale))
+        m, v = _read(first + at, first_scale, inside, in_rows), _read(second + at, second_scale, inside, in_rows)
+        v = v if second_scale is None else v * v
+        m, v = tl.fma(rate1, g - m, m), tl.fma(rate2, tl.fma(g, g, -v), v)
+        step = tl.load(number)
+        unbias1, unbias2 = 1 - tl.exp2(step * log_beta1), 1 - tl.exp2(step * log_beta2)
+        direction = m / tl.fma(tl.sqrt(v), tl.rsqrt(unbias2), eps)
+        stepped = tl.fma(direction, -lr / unbias1, values * kept)
 
-    key0, key1 = key0 + step.to(tl.int32) * _STRIDE, key1 + step.to(tl.int32) * _STRIDE
-    v = v if second_scale is None else tl.sqrt_rn(v)
-    _write(stepped, noise_at(at, key0, key1, 0), weight + at, None, inside, in_rows, None)
-    _write(m, noise_at(at, key0, key1, 1), first + at, first_scale, inside, in_rows, -_LARGEST)
-    _write(v, noise_at(at, key0, key1, 2), second + at, second_scale, inside, in_rows, _LEAST)
+        key0, key1 = key0 + step.to(tl.int32) * _STRIDE, key1 + step.to(tl.int32) * _STRIDE
+        v = v if second_scale is None else tl.sqrt_rn(v)
+        values = tl.where(inside, _write_wide(stepped, noise_at(at, key0, key1, 0), weight + at, inside), 0.0)
+        _write(m, noise_at(at, key0, key1, 1), first + at, first_scale, inside, in_rows, -_LARGEST)
+        _write(v, noise_at(at, key0, key1, 2), second + at, second_scale, inside, in_rows, _LEAST)
+
+    # A skipped step casts too, since the commit has cleared the weight's amax.
+    if by_columns is not None:
+        start, reciprocal = matrix * padded_height * padded_width, frozen_reciprocal(frozen + matrix, scales + matrix)
+        inside = (rows < padded_height) & (columns < padded_width)
+        amax = store_both_ways(
+            values, reciprocal, by_rows + start, by_columns + start, rows, columns, inside, padded_height, padded_width
+        )
+        merge_amax(pending + matrix, amax)
+    elif by_rows is not None:
+        tl.store(by_rows + at, values.to(by_rows.dtype.element_ty), inside)
 
 
 def fused_adamw(
@@ -91,13 +129,27 @@ def fused_adamw(
     if not all(x is None or x.is_contiguous() for x in (weight, first.data, second.data, first.scale, second.scale)):
         moments.adamw(weight, grad, first, second, step)
         return
-    width = weight.numel() if first.scale is None else weight.shape[-1]
-    height, betas = weight.numel() // max(width, 1), (step.beta1, step.beta2)
+    recast = step.recast
+    casts: tuple[Tensor | None, ...]
+    if recast is not None and recast.columns is not None and recast.delayed is not None:
+        casts = recast.rows.data, recast.columns.data, recast.rows.scale, recast.delayed.frozen, recast.delayed.pending
+        padded = tuple(recast.rows.data.shape[-2:])
+        *stack, height, width = weight.shape
+        tilings = _TALL if first.scale is None else _TALL_IN_BLOCKS
+        tiling = choose("adamw and cast", (*weight.shape, weight.dtype, first.data.dtype), tilings)
+    else:
+        casts = (None if recast is None else recast.rows.data, None, None, None, None)
+        padded = (0, 0)
+        width = weight.numel() if first.scale is None else weight.shape[-1]
+        stack, height = [], weight.numel() // max(width, 1)
+        tiling = _FLAT if first.scale is None else _IN_BLOCKS
     stored = (m.data if m.scale is None else m.data.view(torch.uint8) for m in (first, second))
+    betas = step.beta1, step.beta2
     launch(
-        adamw_kernel, (tiles(height * tiles(width, moments.BLOCK), _ROWS),),
+        adamw_kernel, (tiles(height, tiling.rows) * tiles(width, tiling.columns), math.prod(stack)),
         weight, *stored, first.scale, second.scale, grad.contiguous(), step.number, step.grad_scale, step.found_inf,
-        height, width, *step.key, step.lr, 1.0 - step.lr * step.weight_decay, float(step.eps),
+        *casts, height, width, *padded, *step.key, step.lr, 1.0 - step.lr * step.weight_decay, float(step.eps),
         *(1.0 - beta for beta in betas), *(math.log2(max(beta, 1e-30)) for beta in betas),
-        BLOCK=moments.BLOCK, ROWS=_ROWS, num_warps=4,
+        ROWS=tiling.rows, COLUMNS=tiling.columns, num_warps=tiling.warps,
+        enable_fp_fusion=False,  # so that every tiling, with a cast or without, gives the same bits
     )  # fmt: skip

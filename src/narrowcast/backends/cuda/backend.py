@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from narrowcast.backends.cuda import norm, scaled
+from narrowcast.backends.choices import choose
+from narrowcast.backends.cuda import heads, norm, norm_cast, scaled
 from narrowcast.backends.cuda.attention import PackedAttention
 from narrowcast.backends.cuda.block_cast import cast_blocks
 from narrowcast.backends.cuda.cast import cast_fp8
-from narrowcast.backends.cuda.grouped import TILE_M, grouped_matmul
+from narrowcast.backends.cuda.cross_entropy import cross_entropy
+from narrowcast.backends.cuda.grouped import TILE_M, grouped_accumulate, grouped_matmul
 from narrowcast.backends.cuda.restore import restore_mxfp8
 from narrowcast.backends.cuda.tiles import reading, shape_of, write_gated
 from narrowcast.backends.emulated import Emulated, joint_scale
-from narrowcast.backends.formulas import Formula, Normed, Rotated, Source
+from narrowcast.backends.formulas import Formula, Normed, Precast, Rotated, Source
 from narrowcast.backends.interface import BothWays
 from narrowcast.casts import Cast
 from narrowcast.hardware import matmul_kind
@@ -34,6 +36,12 @@ class CudaEmulated(Emulated):
         left, right = self.grouped_operands(a, b)
         return grouped_matmul(left, right, a.outer_scale, b.outer_scale, ends, dtype, fast, self.wide_tiles)
 
+    def accumulate(self, a: Quantized, b: Quantized, total: Tensor, ends: Tensor | None) -> None:
+        if ends is None:
+            super().accumulate(a, b, total, ends)
+        else:
+            grouped_accumulate(total, *self.grouped_operands(a, b), a.outer_scale, b.outer_scale, ends, self.wide_tiles)
+
     def grouped_operands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         return self.multiplicands(a, b)
 
@@ -42,6 +50,20 @@ class CudaStock(CudaEmulated):
     """The wide formats, which leave nothing to emulate, with fused kernels for what lies between the matmuls."""
 
     name = "native"
+
+    def matmul(self, a: Quantized, b: Quantized, dtype: torch.dtype, bias: Tensor | None, fast: bool) -> Tensor:
+        if dtype == torch.float32 and bias is None and _in_16_bits(a, b):
+            return scaled.matmul_into_fp32(a.data, b.data)
+        return super().matmul(a, b, dtype, bias, fast)
+
+    def accumulate(self, a: Quantized, b: Quantized, total: Tensor, ends: Tensor | None) -> None:
+        if ends is None and _in_16_bits(a, b) and total.dtype in (torch.float32, a.data.dtype):
+            scaled.accumulate_wide(total, a.data, b.data)
+        else:
+            super().accumulate(a, b, total, ends)
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor, vocab: int, factor: float | None) -> Tensor:
+        return cross_entropy(logits, targets, vocab, factor)
 
     def evaluate(self, formula: Formula) -> Tensor:
         # The compiler makes such kernels itself, and can join them to their neighbours.
@@ -60,7 +82,7 @@ class CudaStock(CudaEmulated):
     def heads_backward(
         self, q: Rotated, k: Rotated, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return norm.heads_backward(q.x, k.x, q.gain, k.gain, q.eps, q.rotary, q_grad, k_grad, v_grad)
+        return heads.heads_backward(q.x, k.x, q.gain, k.gain, q.eps, q.rotary, q_grad, k_grad, v_grad)
 
 
 class Cuda(CudaStock):
@@ -123,6 +145,41 @@ class Cuda(CudaStock):
     def grouped_matmul(self, a: Quantized, b: Quantized, ends: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
         return (self._in_blocks if a.cast.blocked else super().grouped_matmul)(a, b, ends, dtype, fast)
 
+    def accumulate(self, a: Quantized, b: Quantized, total: Tensor, ends: Tensor | None) -> None:
+        kind = str(matmul_kind(a.cast, b.cast))
+        if a.scale is None or b.scale is None:
+            super().accumulate(a, b, total, ends)
+        elif ends is None and kind in ("tensor", *scaled.KINDS) and not _accumulates_in_triton(kind, a, b):
+            total.add_(self.matmul(a, b, total.dtype, None, False))
+        else:
+            left, right, blocks = (
+                a.data[: a.shape[0]],
+                b.data[: b.shape[0]],
+                (a.scale, b.scale) if a.cast.blocked else (),
+            )
+            grouped_accumulate(total, left, right, a.outer_scale, b.outer_scale, ends, self.wide_tiles, kind, *blocks)
+
+    def norm_cast(self, normed: Normed, branch: Tensor | None, cast: Cast, delayed: Delayed) -> tuple[Tensor, Precast]:
+        total, *made = norm_cast.norm_cast(normed.x, branch, normed.gain, normed.eps, *_casting(cast, delayed))
+        return normed.x if branch is None else total, Precast.of(made, cast, normed.x.shape)
+
+    def norm_backward_cast(
+        self, normed: Normed, grad: Tensor, residual: Tensor, cast: Cast, delayed: Delayed
+    ) -> tuple[Tensor, Tensor, Precast]:
+        dx, dgain, *made = norm_cast.norm_backward_cast(
+            normed.x, normed.gain, normed.eps, grad, residual, *_casting(cast, delayed)
+        )
+        return dx, dgain, Precast.of(made, cast, dx.shape)
+
+    def heads_backward_cast(
+        self, q: Rotated, k: Rotated, q_grad: Tensor, k_grad: Tensor, v_grad: Tensor, cast: Cast, delayed: Delayed
+    ) -> tuple[Precast, Tensor, Tensor]:
+        dq_gain, dk_gain, *made = heads.heads_backward_cast(
+            q.x, k.x, q.gain, k.gain, q.eps, q.rotary, q_grad, k_grad, v_grad, *_casting(cast, delayed)
+        )
+        batch, length, q_heads, dim = q_grad.shape
+        return Precast.of(made, cast, (batch * length, (q_heads + 2 * k_grad.shape[2]) * dim)), dq_gain, dk_gain
+
     def multiplicands(self, a: Quantized, b: Quantized) -> tuple[Tensor, Tensor]:
         """By PyTorch's own conversion, which keeps NaN: the Triton cast leaves that in the elements."""
         dtype = self._dtype(a, b)
@@ -141,6 +198,21 @@ class Cuda(CudaStock):
         return grouped_matmul(
             left, right, a.tensor_scale, b.tensor_scale, ends, dtype, fast, self.wide_tiles, kind, a.scale, b.scale
         )
+
+
+def _in_16_bits(a: Quantized, b: Quantized) -> bool:
+    """Whether cuBLAS takes both as they are. It can then write FP32, which a CPU cannot."""
+    return a.data.dtype == b.data.dtype and a.data.element_size() == 2 and not a.data.is_cpu
+
+
+def _accumulates_in_triton(kind: str, a: Quantized, b: Quantized) -> bool:
+    """PyTorch's scaled matmul cannot add to its output. Ours can, and saves a pass, but may multiply more slowly."""
+    return choose(f"accumulate {kind}", (a.shape[0], *b.shape), {"triton": True, "cublas, then add": False})
+
+
+def _casting(cast: Cast, delayed: Delayed) -> tuple[str, Tensor, Tensor]:
+    assert delayed.pending is not None
+    return cast.element.name, delayed.frozen, delayed.pending
 
 
 def _gathered(tensors: list[Tensor], cast: Cast, shape: tuple[int, ...]) -> Quantized:

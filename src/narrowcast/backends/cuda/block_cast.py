@@ -10,15 +10,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from narrowcast.backends.cuda.cast import ALIGNMENT, INFINITY_BITS, magnitude_bits, scale_for
+from narrowcast.backends.cuda.cast import INFINITY_BITS, magnitude_bits, scale_for
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.cuda.rounding import clamped, noise_at, round_to_grid
-from narrowcast.backends.cuda.tiles import load_tile
+from narrowcast.backends.cuda.tiles import place_of, wide
 from narrowcast.casts import ROW, Cast, cast_of
 from narrowcast.formats import E4M3
 from narrowcast.opaque import opaque
 from narrowcast.quant import hadamard
 from narrowcast.quant.blocks import MIN_TENSOR_SCALE, SCALE_DTYPES, exponent_offset, padded_length
+from narrowcast.quant.quantized import FP8_ALIGNMENT
 from narrowcast.quant.rounding import DTYPES
 
 SCALE_TILE = 128
@@ -133,10 +134,10 @@ def block_cast_kernel(
     LENGTH: tl.constexpr, SQUARE: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    source, rows, columns = load_tile(
-        x + matrix * matrix_stride, None, None, 0.0, tile, across, height, width, 0, row_stride, column_stride,
-        "plain", TILE, TILE,
-    )  # fmt: skip
+    rows, columns = place_of(tile, across, TILE, TILE)
+    rows, columns = rows.to(tl.int64), columns.to(tl.int64)
+    places = x + matrix * matrix_stride + rows * row_stride + columns * column_stride
+    source = wide(places, (rows < height) & (columns < width))
     top, left = (tile // across).to(tl.int64) * TILE, (tile % across).to(tl.int64) * TILE
     for turned in tl.static_range(by_rows is None, 1 + (by_columns is not None)):
         values = tl.trans(source) if turned else source
@@ -166,7 +167,7 @@ def cast_blocks(x: Tensor, spec: str, key: Tensor | None, rows: bool, columns: b
     x: [rows, columns] or [experts, rows, columns], with any strides.
     """
     cast, (*stack, height, width) = cast_of(spec), x.shape
-    multiple = max(cast.block[1], ALIGNMENT * 8 // cast.element.bits)
+    multiple = max(cast.block[1], FP8_ALIGNMENT * 8 // cast.element.bits)
     padded = padded_length(height, multiple), padded_length(width, multiple)
     ways = [_outputs(x, cast, *padded) if rows else None, _outputs(x, cast, *padded[::-1]) if columns else None]
 

@@ -4,26 +4,42 @@ An amax travels as the bits of its FP32 value. As integers those keep their orde
 where a floating-point max would drop NaN.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from narrowcast.backends.choices import choose
 from narrowcast.backends.cuda.launch import launch, tiles
-from narrowcast.backends.cuda.rounding import clamped
-from narrowcast.backends.cuda.tiles import half_of, load_tile, shape_of
+from narrowcast.backends.cuda.replay import kernel_op
+from narrowcast.backends.cuda.tiles import Geometry, load_tile, place_of, shape_of
 from narrowcast.formats import FORMATS
-from narrowcast.opaque import opaque
 from narrowcast.quant import scaling
+from narrowcast.quant.quantized import FP8_ALIGNMENT
 from narrowcast.quant.rounding import DTYPES
 
-ALIGNMENT = 16
-"""cuBLAS wants both sides of an FP8 matrix to be multiples of this, so the cast pads them with zeros."""
-
-_TILE = {"TILE_ROWS": 64, "TILE_COLUMNS": 64, "num_warps": 8}
 _PARTIALS = 1024
 _MIN_SCALE_BITS = tl.constexpr(torch.tensor(scaling.MIN_SCALE, device="cpu").view(torch.int32).item())
 INFINITY_BITS = tl.constexpr(0x7F800000)
+
+
+class Tiling(NamedTuple):
+    """What one program takes. A thread's set-up is paid once, so more elements to a thread make each cheaper."""
+
+    rows: int
+    columns: int
+    warps: int
+
+
+def named(*tilings: Tiling) -> dict[str, Tiling]:
+    return {f"{t.rows}x{t.columns}, {t.warps} warps": t for t in tilings}
+
+
+_TILINGS = named(Tiling(64, 128, 4), Tiling(64, 128, 8), Tiling(128, 128, 8))
+_TILINGS_OF_TWINS = named(Tiling(64, 64, 4), Tiling(64, 64, 8), Tiling(64, 128, 8))
+_MEASURING = Tiling(64, 64, 8)
 
 
 @triton.jit
@@ -39,10 +55,41 @@ def scale_for(amax_bits: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def store_both_ways(
+    values: tl.tensor, reciprocal: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor,
+    rows: tl.tensor, columns: tl.tensor, inside: tl.tensor, height: tl.tensor, width: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Store FP32 `values` × `reciprocal` in a [height, width] FP8 matrix and its transpose. Returns their magnitudes.
+
+    The conversion saturates, so there is no clamp. It would saturate Inf too, which adding 0 × Inf makes NaN first.
+    """
+    scaled = tl.fma(values, 0.0, values * reciprocal)
+    elements = scaled.to((by_columns if by_rows is None else by_rows).dtype.element_ty)
+    if by_rows is not None:
+        tl.store(by_rows + rows.to(tl.int64) * width + columns, elements, inside)
+    if by_columns is not None:
+        tl.store(by_columns + columns.to(tl.int64) * height + rows, elements, inside)
+    return magnitude_bits(values)
+
+
+@triton.jit
+def frozen_reciprocal(frozen: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """For a kernel that casts under a scale with a history. The first program copies that scale for the result."""
+    scale = tl.load(frozen)
+    tl.store(scales, scale, tl.program_id(0) == 0)
+    return tl.div_rn(1.0, scale)
+
+
+@triton.jit
+def merge_amax(pending: tl.tensor, magnitudes: tl.tensor) -> None:
+    tl.atomic_max(pending.to(tl.pointer_type(tl.int32)), tl.max(magnitudes), sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["count", "across"])
 def amax_kernel(
     x: tl.tensor, frozen: tl.tensor, partials: tl.tensor, count: tl.tensor,
-    other: tl.tensor, gain: tl.tensor, eps: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor,
-    half: tl.tensor, matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    other: tl.tensor, gain: tl.tensor, eps: tl.tensor, matrix_stride: tl.tensor, across: tl.tensor,
+    height: tl.tensor, width: tl.tensor, half: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
     FORMULA: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program's amax over its share of `count` tiles. Under a frozen scale it reads nothing."""
@@ -52,27 +99,30 @@ def amax_kernel(
     x += matrix * matrix_stride
     amax = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.int32)
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
-        values, _, _ = load_tile(
-            x, other, gain, eps, tl.cast(tile, tl.int32), across, height, width, half, row_stride, column_stride,
-            FORMULA, TILE_ROWS, TILE_COLUMNS,
-        )  # fmt: skip
+        rows, columns = place_of(tl.cast(tile, tl.int32), across, TILE_ROWS, TILE_COLUMNS)
+        values, twin = load_tile(
+            x, other, gain, eps, rows, columns, height, width, half, row_stride, column_stride, FORMULA, False
+        )
         amax = tl.maximum(amax, magnitude_bits(values))
+        if FORMULA == "gated_grad":
+            amax = tl.maximum(amax, magnitude_bits(twin))
     tl.store(partials + matrix * tl.num_programs(0) + tl.program_id(0), tl.max(amax))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["partial_count", "across"])
 def cast_kernel(
     x: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor, scales: tl.tensor,
     frozen: tl.tensor, pending: tl.tensor, partials: tl.tensor, partial_count: tl.tensor,
-    other: tl.tensor, gain: tl.tensor, eps: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor,
-    half: tl.tensor, matrix_stride: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    other: tl.tensor, gain: tl.tensor, eps: tl.tensor, matrix_stride: tl.tensor, across: tl.tensor,
+    height: tl.tensor, width: tl.tensor, half: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
     padded_height: tl.tensor, padded_width: tl.tensor, LARGEST: tl.constexpr, PARTIALS: tl.constexpr,
-    FORMULA: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    FORMULA: tl.constexpr, WHOLE: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, matrix = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    values, rows, columns = load_tile(
-        x + matrix * matrix_stride, other, gain, eps, tile, across, height, width, half, row_stride, column_stride,
-        FORMULA, TILE_ROWS, TILE_COLUMNS,
+    rows, columns = place_of(tile, across, TILE_ROWS, TILE_COLUMNS)
+    values, twin = load_tile(
+        x + matrix * matrix_stride, other, gain, eps, rows, columns, height, width, half, row_stride, column_stride,
+        FORMULA, WHOLE,
     )  # fmt: skip
     scale = tl.full((), 1.0 if partials is None else 0.0, tl.float32)
     if frozen is not None:
@@ -83,21 +133,41 @@ def cast_kernel(
             found = tl.load(partials + matrix * partial_count + slots, slots < partial_count, other=0)
             scale = scale_for(tl.max(found), LARGEST)
     tl.store(scales + matrix, scale, tile == 0)
-    bits = magnitude_bits(values)
-    if pending is not None:
-        tl.atomic_max(pending.to(tl.pointer_type(tl.int32)) + matrix, tl.max(bits), sem="relaxed")
 
-    scaled = clamped(values * tl.div_rn(1.0, scale), -LARGEST, LARGEST)
-    scaled = tl.where(bits < INFINITY_BITS, scaled, float("nan"))
-    start, inside = matrix * padded_height * padded_width, (rows < padded_height) & (columns < padded_width)
-    elements = scaled.to((by_columns if by_rows is None else by_rows).dtype.element_ty)
+    reciprocal, start = tl.div_rn(1.0, scale), matrix * padded_height * padded_width
     if by_rows is not None:
-        tl.store(by_rows + start + rows * padded_width + columns, elements, inside)
+        by_rows += start
     if by_columns is not None:
-        tl.store(by_columns + start + columns * padded_height + rows, elements, inside)
+        by_columns += start
+    in_rows = WHOLE | (rows < padded_height)
+    inside = in_rows & (WHOLE | (columns < (half if FORMULA == "gated_grad" else padded_width)))
+    amax = store_both_ways(values, reciprocal, by_rows, by_columns, rows, columns, inside, padded_height, padded_width)
+    if FORMULA == "gated_grad":
+        columns += half
+        inside = in_rows & (WHOLE | (columns < padded_width))
+        twin = store_both_ways(
+            twin, reciprocal, by_rows, by_columns, rows, columns, inside, padded_height, padded_width
+        )
+        amax = tl.maximum(amax, twin)
+    if pending is not None:
+        merge_amax(pending + matrix, amax)
 
 
-@opaque("cast_fp8", mutates=("pending",))
+def padded(length: int) -> int:
+    return torch.sym_max(tiles(length, FP8_ALIGNMENT), 1) * FP8_ALIGNMENT
+
+
+def empty_cast(
+    like: Tensor, shape: tuple[int, ...], element: str, *, rows: bool = True, columns: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for what `cast_fp8` returns."""
+    *stack, height, width = shape
+    by_rows = like.new_empty((*stack, padded(height), padded(width)) if rows else 0, dtype=DTYPES[element])
+    by_columns = like.new_empty((*stack, padded(width), padded(height)) if columns else 0, dtype=DTYPES[element])
+    return by_rows, by_columns, like.new_empty((*stack, 1, 1) if stack else (), dtype=torch.float32)
+
+
+@kernel_op("cast_fp8", mutates=("pending",))
 def cast_fp8(
     x: Tensor, element: str, scaled: bool, frozen: Tensor | None, pending: Tensor | None, rows: bool, columns: bool,
     formula: str = "plain", other: Tensor | None = None, gain: Tensor | None = None, eps: float = 0.0,
@@ -106,23 +176,31 @@ def cast_fp8(
 
     x: [rows, columns] or [experts, rows, columns], with any strides. The last four arguments are a `Reading`'s.
     """
-    *stack, height, width = shape_of(x, formula)
-    padded_height, padded_width = (torch.sym_max(tiles(side, ALIGNMENT), 1) * ALIGNMENT for side in (height, width))
-    by_rows = x.new_empty((*stack, padded_height, padded_width) if rows else 0, dtype=DTYPES[element])
-    by_columns = x.new_empty((*stack, padded_width, padded_height) if columns else 0, dtype=DTYPES[element])
-    scales = x.new_empty((*stack, 1, 1) if stack else (), dtype=torch.float32)
+    shape = shape_of(x, formula)
+    *stack, height, width = shape
+    by_rows, by_columns, scales = empty_cast(x, shape, element, rows=rows, columns=columns)
+    if not isinstance(height * width, int):  # the compiler wants only the shapes, and asking more would fix its sizes
+        return by_rows, by_columns, scales
+    matrices, source = stack[0] if stack else 1, (other, gain, eps, x.stride(0) if stack else 0)
 
-    matrices, across = stack[0] if stack else 1, tiles(padded_width, _TILE["TILE_COLUMNS"])
-    count = tiles(padded_height, _TILE["TILE_ROWS"]) * across
-    strides = (x.stride(0) if stack else 0, x.stride(-2), x.stride(-1))
-    source = (other, gain, eps, across, height, width, half_of(x, formula), *strides)
-    partials, partial_count = None, torch.sym_min(count, _PARTIALS)
-    if scaled:
-        partials = x.new_empty((matrices, _PARTIALS), dtype=torch.int32)
-        launch(amax_kernel, (partial_count, matrices), x, frozen, partials, count, *source, FORMULA=formula, **_TILE)
+    partials, partial_count = None, 0
+    if scaled and not scaling.has_history(frozen):
+        geometry = Geometry.of(x, formula, _MEASURING.columns, padded(width) - width)
+        count = tiles(padded(height), _MEASURING.rows) * geometry.across
+        partials, partial_count = x.new_empty((matrices, _PARTIALS), dtype=torch.int32), min(count, _PARTIALS)
+        launch(
+            amax_kernel, (partial_count, matrices), x, frozen, partials, count, *source, *geometry,
+            FORMULA=formula, TILE_ROWS=_MEASURING.rows, TILE_COLUMNS=_MEASURING.columns, num_warps=_MEASURING.warps,
+        )  # fmt: skip
+
+    twins = formula == "gated_grad"
+    tiling = choose(f"cast {formula}", (*shape, x.dtype), _TILINGS_OF_TWINS if twins else _TILINGS)
+    geometry = Geometry.of(x, formula, tiling.columns, padded(width) - width)
+    whole = height * width > 0 and height % tiling.rows == 0 and geometry.width % tiling.columns == 0
     launch(
-        cast_kernel, (count, matrices), x, by_rows if rows else None, by_columns if columns else None, scales,
-        frozen, pending, partials, partial_count, *source, padded_height, padded_width,
-        LARGEST=FORMATS[element].max, PARTIALS=_PARTIALS, FORMULA=formula, **_TILE,
+        cast_kernel, (tiles(padded(height), tiling.rows) * geometry.across, matrices),
+        x, by_rows if rows else None, by_columns if columns else None, scales, frozen, pending, partials, partial_count,
+        *source, *geometry, padded(height), padded(width), LARGEST=FORMATS[element].max, PARTIALS=_PARTIALS,
+        FORMULA=formula, WHOLE=whole, TILE_ROWS=tiling.rows, TILE_COLUMNS=tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
     return by_rows, by_columns, scales

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowcast.backends.cuda.launch import launch, tiles
+from narrowcast.backends.cuda.replay import kernel_op
 from narrowcast.backends.emulated import empty_grouped
 from narrowcast.hardware import MICROSCALED
-from narrowcast.opaque import opaque
 from narrowcast.quant.rounding import DTYPE_NAMES
 
 TILE_M = 128
@@ -45,7 +45,7 @@ def grouped_kernel(
     b_expert_stride: tl.tensor, b_row_stride: tl.tensor, b_depth_stride: tl.tensor,
     a_blocks: tl.tensor, b_blocks: tl.tensor, blocks_across: tl.tensor, blocks_expert_stride: tl.tensor,
     KIND: tl.constexpr, A_FORMAT: tl.constexpr, B_FORMAT: tl.constexpr,
-    RAGGED_DEPTH: tl.constexpr, EXPERTS: tl.constexpr, IMPRECISE: tl.constexpr,
+    RAGGED_DEPTH: tl.constexpr, EXPERTS: tl.constexpr, IMPRECISE: tl.constexpr, ACCUMULATE: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ) -> None:  # fmt: skip
     """One tile of a × bᵀ. The experts divide either a's rows, or the contraction (RAGGED_DEPTH)."""
@@ -106,11 +106,13 @@ def grouped_kernel(
         scale *= tl.load(a_scale)
     if b_scale is not None:
         scale *= tl.load(b_scale + own)
-    result = (total * scale).to(out.dtype.element_ty)
-    tl.store(out + rows * width + columns, result, inside)
+    result = total * scale
+    if ACCUMULATE:
+        result += tl.load(out + rows * width + columns, inside).to(tl.float32)
+    tl.store(out + rows * width + columns, result.to(out.dtype.element_ty), inside)
 
 
-@opaque("grouped_matmul")
+@kernel_op("grouped_matmul")
 def grouped_matmul(
     a: Tensor, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None, ends: Tensor | None,
     dtype: torch.dtype, fast: bool, wide_tiles: bool,
@@ -121,6 +123,23 @@ def grouped_matmul(
     `kind` is the `hardware.matmul_kind` that the blocks' scales are for.
     """
     out = a.new_empty(len(a), len(b), dtype=dtype) if ends is None else empty_grouped(a, b, ends, dtype)
+    _multiply(out, a, b, a_scale, b_scale, ends, fast, wide_tiles, kind, a_blocks, b_blocks, accumulate=False)
+    return out
+
+
+@kernel_op("grouped_accumulate", mutates=("total",))
+def grouped_accumulate(
+    total: Tensor, a: Tensor, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None, ends: Tensor | None,
+    wide_tiles: bool, kind: str = "tensor", a_blocks: Tensor | None = None, b_blocks: Tensor | None = None,
+) -> None:  # fmt: skip
+    """`grouped_matmul` of a weight's gradient, added to a contiguous `total` as each tile is finished."""
+    _multiply(total, a, b, a_scale, b_scale, ends, False, wide_tiles, kind, a_blocks, b_blocks, accumulate=True)
+
+
+def _multiply(
+    out: Tensor, a: Tensor, b: Tensor, a_scale: Tensor | None, b_scale: Tensor | None, ends: Tensor | None,
+    fast: bool, wide_tiles: bool, kind: str, a_blocks: Tensor | None, b_blocks: Tensor | None, *, accumulate: bool,
+) -> None:  # fmt: skip
     (height, width), size, experts = out.shape[-2:], a.element_size(), 1 if ends is None else len(ends)
     formats = [DTYPE_NAMES.get(x.dtype, "e2m1") if kind in MICROSCALED else None for x in (a, b)]
     promoting = size == 1 and not fast
@@ -138,8 +157,7 @@ def grouped_matmul(
         *a.stride(), b.stride(0) if b.ndim == 3 else 0, *b.stride()[-2:], *blocks,
         KIND=kind, A_FORMAT=formats[0], B_FORMAT=formats[1],
         RAGGED_DEPTH=b.ndim == 2, EXPERTS=triton.next_power_of_2(experts),
-        IMPRECISE=_PROMOTE_EVERY if promoting else None, TILE_M=TILE_M, TILE_N=tile_n,
+        IMPRECISE=_PROMOTE_EVERY if promoting else None, ACCUMULATE=accumulate, TILE_M=TILE_M, TILE_N=tile_n,
         TILE_K=_TILE_K[size] // (2 if a.dtype == torch.uint8 else 1), num_warps=8, num_stages=3,
         maxnreg=255 if size == 4 else None,  # left to itself, ptxas stops FP32 at 128 and spills
     )  # fmt: skip
-    return out

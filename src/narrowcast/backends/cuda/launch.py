@@ -17,9 +17,14 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 @dataclass(frozen=True)
 class Launch:
+    """A kernel and what it was given. Tensors and sizes are arguments, and constants are options."""
+
     kernel: Any
     arguments: tuple[Any, ...]
     options: dict[str, Any]
+    grid: tuple[int, ...] = (1,)
+    binary: Any = None
+    """Triton's compiled kernel, if it really ran."""
 
 
 _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=None)
@@ -27,6 +32,7 @@ _recording: ContextVar[list[Launch] | None] = ContextVar("recording", default=No
 
 @contextmanager
 def recorded_launches() -> Iterator[list[Launch]]:
+    """This thread's launches, those without data among them."""
     launches: list[Launch] = []
     token = _recording.set(launches)
     try:
@@ -35,17 +41,24 @@ def recorded_launches() -> Iterator[list[Launch]]:
         _recording.reset(token)
 
 
+def is_recording() -> bool:
+    return _recording.get() is not None
+
+
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: Any) -> None:
-    options["enable_fp_fusion"] = True  # said outright, since Triton's default is changing
+    options.setdefault("enable_fp_fusion", True)  # said outright, since Triton's default is changing
     if first.is_meta or isinstance(first, FakeTensor):
-        if (launches := _recording.get()) is not None:
-            launches.append(Launch(kernel, (first, *rest), options))
+        binary = None
+    elif not all(grid):
+        return
     elif first.is_cuda and first.device.index != torch.cuda.current_device():
         # Triton launches on the current GPU, wherever its arguments are.
         with torch.cuda.device(first.device):
-            kernel[grid](first, *rest, **options)
-    elif all(grid):
-        kernel[grid](first, *rest, **options)
+            binary = kernel[grid](first, *rest, **options)
+    else:
+        binary = kernel[grid](first, *rest, **options)
+    if (launches := _recording.get()) is not None:
+        launches.append(Launch(kernel, (first, *rest), options, grid, binary))
 
 
 def tiles(length: int, tile: int) -> int:

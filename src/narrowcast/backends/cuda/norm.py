@@ -1,4 +1,4 @@
-"""The kernels that need a whole row: RMSNorm, with or without RoPE, forward and backward.
+"""The kernels that need a whole row: RMSNorm, with or without RoPE, and the plain norm's backward pass.
 
 A row is one token's width, or one head of it. Q and K are slices of a projection, so their tokens have a stride.
 """
@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowcast.backends.cuda.launch import launch, tiles
-from narrowcast.opaque import opaque
+from narrowcast.backends.cuda.replay import kernel_op
+from narrowcast.backends.cuda.tiles import wide
 
 _TILE_ELEMENTS = 2048
 _PARTIALS = 512
@@ -62,31 +63,41 @@ def norm_kernel(
 
 @triton.jit
 def norm_grad_kernel(
-    x: tl.tensor, gain: tl.tensor, grad: tl.tensor, residual: tl.tensor, cos: tl.tensor, sin: tl.tensor,
-    dx: tl.tensor, partials: tl.tensor, eps: tl.tensor, count: tl.tensor, length: tl.tensor,
-    stride: tl.tensor, dx_stride: tl.tensor,
-    HEADS: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    x: tl.tensor, gain: tl.tensor, grad: tl.tensor, residual: tl.tensor, dx: tl.tensor, partials: tl.tensor,
+    eps: tl.tensor, count: tl.tensor, stride: tl.tensor, DIM: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     dims = tl.arange(0, SPAN)[None, :]
     gains, dgain = tl.load(gain + dims, dims < DIM, other=0.0), tl.zeros((ROWS, SPAN), tl.float32)
     for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
-        rows = first + tl.arange(0, ROWS)[:, None]
-        tokens, inside, places = rows // HEADS, (rows < count) & (dims < DIM), rows.to(tl.int64) * DIM
-        grads = tl.load(grad + places + dims, inside, other=0.0).to(tl.float32)
-        if cos is not None:  # turned back
-            partner = tl.load(grad + places + (dims + DIM // 2) % DIM, inside, other=0.0).to(tl.float32)
-            grads = _turned(grads, -partner, cos, sin, tokens % length, dims, inside, DIM)
-        within = rows % HEADS * DIM + dims
-        values = tl.load(x + tokens.to(tl.int64) * stride + within, inside, other=0.0).to(tl.float32)
+        rows = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        inside, places = (rows < count) & (dims < DIM), rows * DIM + dims
+        grads, values = wide(grad + places, inside), wide(x + rows * stride + dims, inside)
         inverse_rms = _inverse_rms(values, eps, DIM)
         unit = values * inverse_rms
         dgain += grads * unit
         grads *= gains
         grads = (grads - unit * (tl.sum(grads * unit, axis=1)[:, None] / DIM)) * inverse_rms
-        if residual is not None:
-            grads += tl.load(residual + places + dims, inside, other=0.0).to(tl.float32)
-        tl.store(dx + tokens.to(tl.int64) * dx_stride + within, grads.to(dx.dtype.element_ty), inside)
+        tl.store(dx + places, (grads + wide(residual + places, inside)).to(dx.dtype.element_ty), inside)
     tl.store(partials + tl.program_id(0) * DIM + dims, tl.sum(dgain, axis=0)[None, :], dims < DIM)
+
+
+@triton.jit
+def column_sum_kernel(
+    x: tl.tensor, out: tl.tensor, height: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, height, ROWS):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        total += wide(x + rows.to(tl.int64) * width + columns, (rows < height) & (columns < width))
+    tl.store(out + columns, tl.sum(total, axis=0)[None, :], columns < width)
+
+
+def column_sum(partials: Tensor) -> Tensor:
+    """`partials.sum(0)`, by a kernel of our own, so that the operator around it can be replayed."""
+    (height, width), out = partials.shape, partials.new_empty(partials.shape[1])
+    launch(column_sum_kernel, (tiles(width, 32),), partials, out, height, width, ROWS=512, COLUMNS=32, num_warps=16)
+    return out
 
 
 def by_token(x: Tensor) -> Tensor:
@@ -95,51 +106,29 @@ def by_token(x: Tensor) -> Tensor:
     return x if laid_out else x.new_empty(x.shape).copy_(x)
 
 
-def _tile(heads: int, dim: int) -> dict[str, int]:
+def _tile(dim: int) -> dict[str, int]:
     span = triton.next_power_of_2(int(dim))
     warps = min(max(span // 512, 8), 16)
-    return {"HEADS": heads, "DIM": dim, "ROWS": max(_TILE_ELEMENTS // span, 1), "SPAN": span, "num_warps": warps}
+    return {"DIM": dim, "ROWS": max(_TILE_ELEMENTS // span, 1), "SPAN": span, "num_warps": warps}
 
 
 def normed(x: Tensor, gain: Tensor, eps: float, rotary: Tensor | None) -> Tensor:
     """x: [batch, sequence, heads, dim]."""
     x, out, (batch, length, heads, dim) = by_token(x), x.new_empty(x.shape), x.shape
-    count, tile, (cos, sin) = batch * length * heads, _tile(heads, dim), (None, None) if rotary is None else rotary
-    launch(norm_kernel, (tiles(count, tile["ROWS"]),), x, gain, cos, sin, out, eps, count, length, x.stride(1), **tile)
+    count, tile, (cos, sin) = batch * length * heads, _tile(dim), (None, None) if rotary is None else rotary
+    grid = (tiles(count, tile["ROWS"]),)
+    launch(norm_kernel, grid, x, gain, cos, sin, out, eps, count, length, x.stride(1), HEADS=heads, **tile)
     return out
 
 
-@opaque("norm_backward")
+@kernel_op("norm_backward")
 def norm_backward(x: Tensor, gain: Tensor, eps: float, grad: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    dx = x.new_empty(x.shape)
-    return dx, _backward(x.contiguous()[None, :, None], gain, eps, None, grad, residual.contiguous(), dx[None])
-
-
-@opaque("heads_backward")
-def heads_backward(
-    q: Tensor, k: Tensor, q_gain: Tensor, k_gain: Tensor, eps: float, rotary: Tensor,
-    q_grad: Tensor, k_grad: Tensor, v_grad: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Each gradient is written straight to its place in that of the projection."""
-    counts = [grad.shape[2] for grad in (q_grad, k_grad, v_grad)]
-    joined = q.new_empty(*q.shape[:2], sum(counts), q.shape[3])
-    dq, dk, dv = joined.split(counts, dim=2)
-    dv.copy_(v_grad)
-    dq_gain = _backward(by_token(q), q_gain, eps, rotary, q_grad, None, dq)
-    return joined, dq_gain, _backward(by_token(k), k_gain, eps, rotary, k_grad, None, dk)
-
-
-def _backward(
-    x: Tensor, gain: Tensor, eps: float, rotary: Tensor | None, grad: Tensor, residual: Tensor | None, dx: Tensor
-) -> Tensor:
-    """Fill `dx`, and return the gain's gradient."""
-    batch, length, heads, dim = x.shape
-    count, tile = batch * length * heads, _tile(heads, dim)
-    programs = torch.sym_min(tiles(count, tile["ROWS"]), _PARTIALS)
-    partials = x.new_empty((programs, dim), dtype=torch.float32)
-    cos, sin = (None, None) if rotary is None else rotary
+    """`Normed.gradients`."""
+    x, dx, tile = x.contiguous(), x.new_empty(x.shape), _tile(x.shape[1])
+    programs = torch.sym_min(tiles(len(x), tile["ROWS"]), _PARTIALS)
+    partials = x.new_empty((programs, x.shape[1]), dtype=torch.float32)
     launch(
-        norm_grad_kernel, (programs,), x, gain, grad.contiguous(), residual, cos, sin, dx, partials, eps, count, length,
-        x.stride(1), dx.stride(1), **tile,
+        norm_grad_kernel, (programs,), x, gain, grad.contiguous(), residual.contiguous(), dx, partials, eps, len(x),
+        x.stride(0), **tile,
     )  # fmt: skip
-    return partials.sum(0)
+    return dx, column_sum(partials)

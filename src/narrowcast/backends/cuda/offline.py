@@ -28,6 +28,8 @@ class Compiled:
     shared_bytes: int
     spill_bytes: int
     registers: int
+    instructions: int
+    """In its machine code, branches not taken included."""
     fp8_matmul: bool
     """Whether it has this generation's FP8 tensor-core instruction: WGMMA on Hopper."""
     block_scaled_matmul: bool
@@ -90,7 +92,14 @@ def _inspect(name: str, launch: Launch, kernel: Any, gpu: _AbsentGpu, target: Ta
         "has its WGMMAs serialized by ptxas": "serialized" in log,
     }
     problems = tuple(fault for fault, found in faults.items() if found)
-    return Compiled(name, shared, spilled, registers, fp8_matmul, block_scaled, problems, ptx)
+    return Compiled(name, shared, spilled, registers, _instructions(kernel), fp8_matmul, block_scaled, problems, ptx)
+
+
+def _instructions(kernel: Any) -> int:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        listing = subprocess.run([triton.knobs.nvidia.nvdisasm.path, "-c", file.name], capture_output=True, check=True)
+    return len(re.findall(rb"/\*[0-9a-f]{4,}\*/\s+(?!NOP)\S", listing.stdout))
 
 
 def _assemble(ptx: str, architecture: int) -> str:

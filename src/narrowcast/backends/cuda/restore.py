@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from narrowcast.backends.cuda.launch import launch, tiles
-from narrowcast.opaque import opaque
+from narrowcast.backends.cuda.replay import kernel_op
 
 _ROWS = 32
 
@@ -29,7 +29,7 @@ def restore_kernel(
     tl.store(out + rows * width + columns, values.to(out.dtype.element_ty), inside)
 
 
-@opaque("restore_mxfp8")
+@kernel_op("restore_mxfp8")
 def restore_mxfp8(data: Tensor, scales: Tensor, height: int, width: int, dtype: torch.dtype) -> Tensor:
     """From one orientation of `cast_blocks`."""
     out, across = data.new_empty((height, width), dtype=dtype), scales.shape[1]

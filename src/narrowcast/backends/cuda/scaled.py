@@ -1,4 +1,4 @@
-"""PyTorch's scaled matmuls for row scales and for Blackwell's block scales."""
+"""cuBLAS's matmuls, through PyTorch: for row scales, for Blackwell's block scales, and from 16 bits into FP32."""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,21 @@ from narrowcast.opaque import opaque
 
 KINDS = ("row", "mxfp8", "nvfp4")
 """The others need a particular CUDA or a particular build of PyTorch, so they go to the kernel in `grouped`."""
+
+
+@opaque("matmul_into_fp32", shapes=lambda a, b: a.new_empty((len(a), len(b)), dtype=torch.float32))
+def matmul_into_fp32(a: Tensor, b: Tensor) -> Tensor:
+    """a × bᵀ, both in 16 bits, with no rounding to 16 bits and no pass to widen the result."""
+    return torch.mm(a, b.T, out_dtype=torch.float32)
+
+
+@opaque("accumulate_wide", mutates=("total",), shapes=lambda total, a, b: None)
+def accumulate_wide(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """total += a × bᵀ, in the matmul."""
+    if total.dtype == a.dtype:
+        total.addmm_(a, b.T)
+    else:
+        torch.addmm(total, a, b.T, out_dtype=total.dtype, out=total)
 
 
 @opaque("scaled_matmul")

@@ -1,5 +1,6 @@
 """Reading a tile of a matrix, or working one out from a formula, so that its wide values never reach memory."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.formulas import Gated, GatedGrad, Normed, Source
 
 _TILE = {"TILE_ROWS": 16, "TILE_COLUMNS": 256, "num_warps": 8}
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Reading(NamedTuple):
@@ -40,66 +42,92 @@ def shape_of(x: Tensor, formula: str) -> tuple[int, ...]:
     return (*x.shape[:-1], x.shape[-1] // 2 if formula == "gated" else x.shape[-1])
 
 
-def half_of(x: Tensor, formula: str) -> int:
+class Geometry(NamedTuple):
+    """How a kernel's programs cover a matrix. Under `gated_grad`, each takes a tile of gate's and one of up's."""
+
+    across: int
+    height: int
+    width: int
+    """Of what a program's first tile lies in."""
+    half: int
     """Where up begins. As an argument of its own, Triton knows how it is aligned, and reads by the vector."""
-    return x.shape[-1] // 2 if formula.startswith("gated") else 0
+    row_stride: int
+    column_stride: int
+
+    @classmethod
+    def of(cls, x: Tensor, formula: str, tile_columns: int, padding: int = 0) -> "Geometry":
+        half = x.shape[-1] // 2 if formula.startswith("gated") else 0
+        width = x.shape[-1] - half
+        return cls(tiles(width + padding, tile_columns), x.shape[-2], width, half, x.stride(-2), x.stride(-1))
+
+
+@triton.jit
+def place_of(tile: tl.tensor, across: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr) -> tl.tensor:
+    """A tile's row and column numbers."""
+    rows = tile // across * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    return rows, tile % across * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
 
 
 @triton.jit
 def load_tile(
-    x: tl.tensor, other: tl.tensor, gain: tl.tensor, eps: tl.tensor, tile: tl.tensor, across: tl.tensor,
+    x: tl.tensor, other: tl.tensor, gain: tl.tensor, eps: tl.tensor, rows: tl.tensor, columns: tl.tensor,
     height: tl.tensor, width: tl.tensor, half: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
-    FORMULA: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    FORMULA: tl.constexpr, WHOLE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A tile in FP32, and its row and column numbers. These are 64-bit: a tensor may have more than 2^31 elements."""
-    rows = (tile // across).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    columns = (tile % across).to(tl.int64) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
-    inside, starts = (rows < height) & (columns < width), x + rows * row_stride
-    if FORMULA == "plain":
-        values = _wide(starts + columns * column_stride, inside)
-    elif FORMULA == "normed":
-        length = tl.load(other + rows, rows < height, other=1.0)
-        values = _wide(starts + columns * column_stride, inside) * tl.rsqrt(length * length / width + eps)
-        values = tl.where(inside, values * _wide(gain + columns, columns < width), 0.0)
-    elif FORMULA == "gated":
-        gate = _wide(starts + columns * column_stride, inside)
-        values = gate * tl.sigmoid(gate) * _wide(starts + (columns + half) * column_stride, inside)
-    else:
-        of_gate = columns < half
-        pair = tl.where(of_gate, columns, columns - half)
-        gate = _wide(starts + pair * column_stride, inside)
-        up = _wide(starts + (columns + half) * column_stride, inside & of_gate)
-        sigmoid = tl.sigmoid(gate)
-        silu = gate * sigmoid
-        slope = tl.where(of_gate, (sigmoid + silu * (1 - sigmoid)) * up, silu)
-        values = slope * _wide(other + rows * half + pair, inside)
-    # Rounded as if it had been written, so that fusing changes no number.
-    return values.to(x.dtype.element_ty).to(tl.float32), rows, columns
+    """A tile in FP32, and its twin in up's half (only `gated_grad` has one). WHOLE tiles need no masks."""
+    in_rows, in_columns = WHOLE | (rows < height), WHOLE | (columns < width)
+    inside = in_rows & in_columns
+    places = x + rows.to(tl.int64) * row_stride + columns.to(tl.int64) * column_stride
+    values = wide(places, inside)
+    twin = values
+    if FORMULA == "normed":
+        length = tl.load(other + rows, in_rows, other=1.0)
+        values = values * tl.rsqrt(length * length / width + eps) * wide(gain + columns, in_columns)
+        values = tl.where(inside, values, 0.0)
+    elif FORMULA != "plain":
+        up = wide(places + half * tl.cast(column_stride, tl.int64), inside)
+        root = tl.rsqrt(1 + tl.exp2(values * -_LOG2_E))  # squared, it takes fewer instructions than a division
+        sigmoid = root * root
+        silu = values * sigmoid
+        if FORMULA == "gated":
+            values = silu * up
+        else:
+            grad = wide(other + rows.to(tl.int64) * half + columns, inside)
+            values = (sigmoid + silu * (1 - sigmoid)) * up * grad
+            twin = silu * grad
+    return as_if_written(values, x), as_if_written(twin, x)
 
 
 @triton.jit
-def _wide(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def wide(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(pointers, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def as_if_written(values: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Rounded to x's dtype, so that fusing changes no number."""
+    return values.to(x.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit
 def write_kernel(
     x: tl.tensor, other: tl.tensor, out: tl.tensor, across: tl.tensor, height: tl.tensor, width: tl.tensor,
-    half: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor,
+    half: tl.tensor, row_stride: tl.tensor, column_stride: tl.tensor, out_stride: tl.tensor,
     FORMULA: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    values, rows, columns = load_tile(
-        x, other, None, 0.0, tl.program_id(0), across, height, width, half, row_stride, column_stride,
-        FORMULA, TILE_ROWS, TILE_COLUMNS,
-    )  # fmt: skip
-    tl.store(out + rows * width + columns, values.to(out.dtype.element_ty), (rows < height) & (columns < width))
+    rows, columns = place_of(tl.program_id(0), across, TILE_ROWS, TILE_COLUMNS)
+    values, twin = load_tile(
+        x, other, None, 0.0, rows, columns, height, width, half, row_stride, column_stride, FORMULA, False
+    )
+    places, inside = out + rows.to(tl.int64) * out_stride + columns, (rows < height) & (columns < width)
+    tl.store(places, values.to(out.dtype.element_ty), inside)
+    if FORMULA == "gated_grad":
+        tl.store(places + half, twin.to(out.dtype.element_ty), inside)
 
 
 def write_gated(x: Tensor, formula: str, other: Tensor | None) -> Tensor:
     """SwiGLU or its gradient, for a reader that cannot work it out by itself."""
-    out = x.new_empty(shape_of(x, formula))
-    (height, width), across = out.shape, tiles(out.shape[1], _TILE["TILE_COLUMNS"])
-    grid = (tiles(height, _TILE["TILE_ROWS"]) * across,)
-    geometry = (across, height, width, half_of(x, formula), *x.stride())
-    launch(write_kernel, grid, x, other, out, *geometry, FORMULA=formula, **_TILE)
+    out, geometry = x.new_empty(shape_of(x, formula)), Geometry.of(x, formula, _TILE["TILE_COLUMNS"])
+    grid = (tiles(len(x), _TILE["TILE_ROWS"]) * geometry.across,)
+    launch(write_kernel, grid, x, other, out, *geometry, out.stride(0), FORMULA=formula, **_TILE)
     return out

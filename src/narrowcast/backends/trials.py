@@ -1,0 +1,170 @@
+"""A recorded call, or a weight's update, set up to run natively and by the emulation on the same random inputs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.backends.calls import Call, Layout, mapped
+from narrowcast.backends.emulated import Emulated, through_fp4
+from narrowcast.backends.formulas import Formula
+from narrowcast.casts import Cast
+from narrowcast.quant import moments
+from narrowcast.quant.quantized import Quantized
+from narrowcast.quant.scaling import Delayed, mark_history
+
+_REFERENCE = Emulated(bf16=False)
+_CLIPPED_AT = 3.0
+"""The amax that a made-up history remembers. Some of the random inputs pass it, and must saturate."""
+_QUERIES = 1024
+"""Attention's reference takes so many at a time."""
+_OVERWRITTEN = {"accumulate": 2, "cross_entropy": 0}
+"""The argument that a method leaves a result in."""
+
+Results = Callable[[], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    signature: str
+    elements: int
+    """Of its largest input."""
+    prepare: Callable[[], Callable[[], Results]]
+    """Makes fresh inputs. Calling what it returns is the native work, and calling what that returns decodes it."""
+    expected: Results
+
+
+def trials_of(call: Call) -> Iterator[Trial]:
+    """One; or two under a delayed scale, since the kernels differ once that has a history."""
+    if call.method == "flash_attention" and isinstance(call.arguments[3], Layout):
+        call = replace(call, arguments=(*call.arguments[:3], _causal_like(call.arguments[3])))
+    delayed = any(isinstance(argument, Delayed) for argument in call.arguments)
+    largest = max(call.layouts, key=lambda layout: torch.Size(layout.shape).numel())
+    name = f"{call.method} of {'×'.join(map(str, largest.shape))}"
+    for history in (False, True) if delayed else (False,):
+        inputs = partial(_inputs, call, history=history)
+        if call.method.endswith("attention"):
+            prepare, expected = partial(_attention, call, inputs), partial(_plain_attention, call, inputs)
+        else:
+            prepare, expected = partial(_method, call.backend, call.method, inputs), partial(_emulated, call, inputs)
+        yield Trial(name, f"{call.signature} {history}", torch.Size(largest.shape).numel(), prepare, expected)
+
+
+def _causal_like(mask: Layout) -> Tensor:
+    """A mask of floats has lost its values, and gets the causal ones."""
+    return torch.full(mask.shape, -torch.inf, dtype=mask.dtype, device=mask.device).triu(1)
+
+
+def _inputs(call: Call, *, history: bool) -> tuple[Any, ...]:
+    cast = next((argument for argument in call.arguments if isinstance(argument, Cast)), None)
+    return mapped(call.inputs(), Delayed, lambda delayed: _made_up(delayed, cast if history else None))
+
+
+def _made_up(like: Delayed, cast: Cast | None) -> Delayed:
+    """With a history if it is given the cast."""
+    frozen = torch.full_like(like.frozen, 0.0 if cast is None else _CLIPPED_AT / cast.element.max)
+    mark_history(frozen, known=cast is not None)
+    return Delayed(frozen, None if like.pending is None else torch.zeros_like(frozen))
+
+
+def _method(backend: Emulated, method: str, inputs: Callable[[], tuple[Any, ...]]) -> Callable[[], Results]:
+    arguments = inputs()
+    if method == "accumulate":  # the sum so far must neither drown the product nor drown in it
+        a, b, total, ends = arguments
+        _REFERENCE.accumulate(a, b, total.zero_(), ends)
+
+    def run() -> Results:
+        result = getattr(backend, method)(*arguments)
+        left = [argument.pending for argument in arguments if isinstance(argument, Delayed)]
+        left += [arguments[_OVERWRITTEN[method]]] if method in _OVERWRITTEN else []
+        return partial(_values, (result, *left))
+
+    return run
+
+
+def _emulated(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> list[Tensor]:
+    return _method(_REFERENCE, call.method, inputs)()()
+
+
+def _values(results: Any) -> list[Tensor]:
+    """Every tensor among them, and each cast's values."""
+    found: list[Tensor] = []
+    mapped(mapped(results, Quantized, Quantized.dequantize), Tensor, found.append)
+    return found
+
+
+def _attention_inputs(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> tuple[list[Any], list[Tensor], Tensor]:
+    """The arguments, Q, K and V among them, and a gradient for the output."""
+    arguments = list(inputs())
+    leaves = [arguments[n].requires_grad_() for n in ((0, 2, 4) if call.method == "packed_attention" else (0, 1, 2))]
+    generator = torch.Generator(leaves[0].device).manual_seed(1)
+    return arguments, leaves, leaves[2].new_empty(leaves[0].shape).normal_(generator=generator)
+
+
+def _attention(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> Callable[[], Results]:
+    """All of the batch is run, and its last sequence compared."""
+    arguments, leaves, grad = _attention_inputs(call, inputs)
+
+    def run() -> Results:
+        with torch.enable_grad():
+            out = getattr(call.backend, call.method)(*arguments)
+        results = out.detach(), *torch.autograd.grad(out, leaves, grad)
+        return lambda: [x[-1] for x in results]
+
+    return run
+
+
+def _plain_attention(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> list[Tensor]:
+    """By the textbook, in FP32, so that PyTorch's fused kernels are checked too."""
+    arguments, leaves, grad = _attention_inputs(call, inputs)
+    mask = None
+    if call.method == "packed_attention":
+        formulas: list[Formula | None] = [arguments[1], arguments[3]]
+        leaves[:2] = (through_fp4(x, formula) for x, formula in zip(leaves[:2], formulas, strict=True))
+    elif arguments[3] is not None:
+        mask = arguments[3][-1]
+    q, k, v = (x[-1].detach().float().requires_grad_() for x in leaves)  # [sequence, heads, head_dim]
+    positions, outputs = torch.arange(len(q), device=q.device), []
+    for first in range(0, len(q), _QUERIES):
+        own = slice(first, first + _QUERIES)
+        allowed = positions[own, None] >= positions if mask is None else mask[..., own, :]
+        bias = torch.where(allowed, 0.0, -torch.inf) if allowed.dtype == torch.bool else allowed
+        with torch.enable_grad():
+            keys, values = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+            scores = torch.einsum("qhd,khd->hqk", q[own], keys) * q.shape[-1] ** -0.5 + bias
+            out = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        out.backward(grad[-1, own].float())
+        outputs.append(out.detach())
+    return [torch.cat(outputs), *(x.grad for x in (q, k, v) if x.grad is not None)]
+
+
+def update_trial(
+    update: Callable[..., None], weight: Tensor, moment_dtype: torch.dtype, recast: moments.Recast | None
+) -> Trial:
+    """AdamW's `update` on a weight like this one, which rewrites a cast like `recast`."""
+    layout = Layout.of(weight)
+    blank = mapped(recast, Tensor, Layout.of)
+
+    def prepare(step: Callable[..., None]) -> Callable[[], Results]:
+        generator = torch.Generator(weight.device).manual_seed(0)
+        start, grad = layout.random(generator), layout.random(generator)
+        first, second = (moments.Moment.zeros(start, moment_dtype, is_second) for is_second in (False, True))
+        own = mapped(blank, Layout, lambda x: torch.zeros(x.shape, dtype=x.dtype, device=x.device))
+        if own is not None and own.delayed is not None:
+            shared = replace(own.columns, scale=own.rows.scale)
+            own = replace(own, columns=shared, delayed=_made_up(own.delayed, own.rows.cast))
+        number, grad_scale, found_inf = (start.new_full((), x, dtype=torch.float32) for x in (2.0, 2.0, 0.0))
+        settings = moments.Step(0.5, 0.9, 0.99, 1e-8, 0.1, [-5, 7], number, grad_scale, found_inf, own)
+
+        def run() -> Results:
+            step(start, grad, first, second, settings)
+            return lambda: [start, first.read(), second.read(), *_values(own)]
+
+        return run
+
+    name, signature = f"AdamW of {'×'.join(map(str, weight.shape))}", repr((layout, moment_dtype, blank))
+    return Trial(name, signature, weight.numel(), partial(prepare, update), lambda: prepare(moments.adamw)()())

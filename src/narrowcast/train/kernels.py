@@ -1,0 +1,73 @@
+"""Before a run's first step under a mix of recipes: check the kernels that it will launch, and choose among them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from narrowcast.backends import choices, verify
+from narrowcast.backends.select import narrow_adamw
+from narrowcast.backends.trials import Trial, update_trial
+from narrowcast.models.base import Model
+from narrowcast.models.tallies import tallies_of
+from narrowcast.optim.adamw import moment_dtype
+from narrowcast.ranks.world import World
+from narrowcast.shards import local
+
+_MOST_ROWS = 2**13
+"""Of a weight whose update has no race to run. Only the remainder by 16 of a further size changes the binary."""
+
+
+def verify_kernels(model: Model, world: World) -> list[verify.Verdict]:
+    """It leaves no trace on training. All ranks take rank 0's choices, which its checkpoints record."""
+    device = torch.device(model.contract.device.name)
+    trials = [*verify.record(lambda: _passes(model)), *_update_trials(model)]
+
+    def settle_first() -> dict[str, str]:
+        verify.settle(trials, device)
+        return choices.made
+
+    choices.made.update(world.first(settle_first))
+    return world.together(lambda: verify.settle(trials, device))
+
+
+def _passes(model: Model) -> None:
+    """A microbatch, and a second one if the run's gradients are ever added up in the matmuls."""
+    contract, precision = model.contract, model.precision
+    schedule, before = contract.schedule, {tally: Counter(tally.read()) for tally in tallies_of(model)}
+    count = schedule.microbatch * (schedule.sequence + 1)
+    tokens = torch.arange(count, device=contract.device.name).view(schedule.microbatch, -1) % contract.model.vocab
+    model.training = False  # of the outermost module alone, which tells the audit that this is no training pass
+    try:
+        model(tokens)[1].backward()
+        if max(schedule.accumulation) > 1 or contract.control.cuda_graphs:
+            with precision.accumulating():
+                model(tokens)[1].backward()
+    finally:
+        model.training = True
+        model.zero_grad()
+    precision.restart_step()
+    for tally, earlier in before.items():
+        for label, calls in (Counter(tally.read()) - earlier).items():
+            tally.add(label, -calls)
+
+
+def _update_trials(model: Model) -> Iterator[Trial]:
+    """For each matrix: without a cast, as in the first step, and with the one that it will rewrite."""
+    contract, update = model.contract, narrow_adamw(model.contract.device)
+    recasts = model.precision.recasts(assume_histories=True)
+    for parameter in model.parameters():
+        weight, dtype = local(parameter).detach(), moment_dtype(parameter, contract.optimizer.moments)
+        if parameter.ndim < 2:
+            dtype = torch.bfloat16 if contract.optimizer.moments == "bf16" else torch.float32
+        if not weight.numel() or (parameter.ndim < 2 and dtype == weight.dtype == torch.float32):
+            continue  # PyTorch's own kernel
+        recast = recasts.get(parameter)
+        if recast is not None and recast.delayed is not None:
+            yield update_trial(update, weight, dtype, recast)
+            recast = None
+        short = weight[: _MOST_ROWS + len(weight) % 16] if weight.ndim == 2 else weight
+        if recast is not None:
+            recast = replace(recast, rows=replace(recast.rows, data=recast.rows.data[: len(short)], shape=short.shape))
+        yield update_trial(update, short, dtype, recast)
