@@ -4,7 +4,7 @@ BIN := .venv/bin
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 
-.PHONY: train test lint
+.PHONY: train test rehearse lint
 
 train: .venv/installed
 	$(BIN)/narrowcast train $(ARGS)
@@ -12,6 +12,10 @@ train: .venv/installed
 # One thread a worker: PyTorch's threads spin while they wait, and starve each other when cores are shared.
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+# The GPU path on a mock device. TORCH=2.14.1 takes another version of PyTorch than the oldest that is supported.
+rehearse: .venv/installed-test
+	$(BIN)/python tests/rehearsal/rehearse.py $(if $(TORCH),--torch $(TORCH)) $(ARGS)
 
 lint: .venv/installed-test
 	$(BIN)/ruff check .

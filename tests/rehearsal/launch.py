@@ -22,7 +22,7 @@ GPUS = {
 }
 
 
-def environment(*, dry, sm=90, gpus=1, mib=None, torch=toolchain.OLDEST_TORCH, cache=None):
+def environment(*, dry, sm=90, gpus=2, mib=None, torch=toolchain.OLDEST_TORCH, cache=None):
     """This process's variables, changed so that any Python started with them, and its children, see the mock."""
     home = toolchain.home()
     site = toolchain.site(torch)
@@ -56,7 +56,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--dry", action="store_true", help="really compile and launch, with no values")
     parser.add_argument("--sm", type=int, default=90, choices=GPUS, help="the architecture")
-    parser.add_argument("--gpus", type=int, default=1, help="how many there are")
+    parser.add_argument("--gpus", type=int, default=2, help="how many there are")
     parser.add_argument("--mib", type=int, help="the memory of each")
     parser.add_argument("--torch", default=toolchain.OLDEST_TORCH, help="the version of PyTorch")
     parser.add_argument("--cache", type=Path, help="stands for XDG_CACHE_HOME; by default, one that rehearsals share")

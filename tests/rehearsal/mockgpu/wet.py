@@ -1,5 +1,7 @@
 """A wet run: each operation runs its real CUDA host code, and then its values are worked out in the same memory."""
 
+from functools import partial
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -51,7 +53,7 @@ class Wet(TorchDispatchMode):
         devices = {x.device.type for x in tensors} | {x.type for x in leaves if isinstance(x, torch.device)}
         if "cuda" not in devices or "meta" in devices:
             return operator(*arguments, **options)
-        if operator.namespace in ("fsdp", "narrowcast"):  # written in Python, so go through it operator by operator
+        if _calls_others(operator):
             with self:
                 return operator.redispatch(_CUDA_KERNEL, *arguments, **options)
         if not _has_values(operator):
@@ -66,6 +68,15 @@ class Wet(TorchDispatchMode):
 
 def _name(operator):
     return operator.overloadpacket.__name__
+
+
+def _calls_others(operator):
+    """Autograd takes composites apart, but is not there in inference mode or inside an operator written in Python."""
+    if operator.namespace in ("fsdp", "narrowcast"):
+        return True
+    keys = torch._C.DispatchKey
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return operator.namespace == "aten" and has(keys.CompositeImplicitAutograd) and not has(keys.CUDA)
 
 
 def _has_values(operator):

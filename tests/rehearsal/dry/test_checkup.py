@@ -1,0 +1,24 @@
+"""`doctor --full`, with time enough for every stage."""
+
+import json
+
+from narrowcast.measure.checkup import run, stages
+from support.small import narrowcast
+
+
+def test_a_full_checkup_finishes_every_stage_and_leaves_its_folder(monkeypatch, tmp_path):
+    # Its ablations would fill whatever time they are given. Here they have one block and the fewest steps.
+    settings, situation = stages.ablation_settings, run.Situation
+    monkeypatch.setattr(stages, "ablation_settings", lambda *given: settings(*given) | {"layers": 1})
+    monkeypatch.setattr(run, "Situation", lambda *given: situation(*given[:-1], step_seconds=None))
+
+    done = narrowcast("doctor", "--full", "--minutes", 120, "--out", "checkup", "--json")
+    results = json.loads((tmp_path / "checkup/results.json").read_text())
+    assert {stage["name"]: stage["text"] for stage in results["stages"] if stage["status"] != "done"} == {}
+    assert done.status == 0
+
+    names = [stage["name"] for stage in results["stages"]]
+    assert {"self-checks", "step ai base", *(f"ablation of {body}" for body in stages.BODIES)} <= set(names)
+    summary = (tmp_path / "checkup/summary.txt").read_text()
+    assert "Mock NVIDIA H100" in summary
+    assert "as fast as torchao" in summary
