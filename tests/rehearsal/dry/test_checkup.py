@@ -2,8 +2,9 @@
 
 import json
 
-from narrowcast.measure.checkup import run, stages
 from support.small import narrowcast
+
+from narrowcast.measure.checkup import run, stages
 
 
 def test_a_full_checkup_finishes_every_stage_and_leaves_its_folder(monkeypatch, tmp_path):
