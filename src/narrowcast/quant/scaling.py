@@ -40,11 +40,12 @@ class Delayed:
 def mark_history(frozen: Tensor, *, known: bool) -> None:
     """Note whether the host knows these scales to be positive. A cast can then do without measuring its tensor first.
 
-    The note is on the tensor, where an operator finds it at run time: as an argument, it would be compiled in.
+    The note is on their storage, where an operator finds it at run time, through whatever alias autograd has made.
+    As an argument, it would be compiled in.
     """
-    vars(frozen)["has_history"] = known
+    vars(frozen.untyped_storage())["has_history"] = known
 
 
 def has_history(frozen: Tensor | None) -> bool:
     """Whether `mark_history` has said so. False is always safe."""
-    return getattr(frozen, "has_history", False)
+    return frozen is not None and getattr(frozen.untyped_storage(), "has_history", False)

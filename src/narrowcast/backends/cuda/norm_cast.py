@@ -37,9 +37,11 @@ _ROW_SPAN = 4096
 
 @triton.jit
 def _summed(x: tl.tensor, branch: tl.tensor, total: tl.tensor, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """x plus any branch. The sum is stored if there is a `total`."""
     values = wide(x + places, inside)
     if branch is not None:
-        values = as_if_written(values + wide(branch + places, inside), total)
+        values = as_if_written(values + wide(branch + places, inside), x)
+    if total is not None:
         tl.store(total + places, values.to(total.dtype.element_ty), inside)
     return values
 
@@ -70,11 +72,10 @@ def norm_cast_kernel(
         squares += values * values
     inverse_rms = tl.rsqrt(tl.sum(squares, axis=1)[:, None] / width + eps)
 
-    tl.debug_barrier()  # a thread may read what another has stored
     reciprocal, amax = frozen_reciprocal(frozen, scales), tl.zeros((ROWS, COLUMNS), tl.int32)
     for first in range(0, width, COLUMNS):
         columns = first + span
-        values = tl.load((x if branch is None else total) + starts + columns).to(tl.float32)
+        values = _summed(x, branch, None, starts + columns, everywhere)
         values = as_if_written(values * inverse_rms * tl.load(gain + columns), x)
         magnitudes = store_both_ways(values, reciprocal, by_rows, by_columns, rows, columns, None, height, width)
         amax = tl.maximum(amax, magnitudes)
