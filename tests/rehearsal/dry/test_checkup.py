@@ -1,6 +1,7 @@
 """`doctor --full`, with time enough for every stage."""
 
 import json
+from dataclasses import replace
 
 from support.small import narrowcast
 
@@ -9,9 +10,12 @@ from narrowcast.measure.checkup import run, stages
 
 def test_a_full_checkup_finishes_every_stage_and_leaves_its_folder(monkeypatch, tmp_path):
     # Its ablations would fill whatever time they are given. Here they have one block and the fewest steps.
-    settings, situation = stages.ablation_settings, run.Situation
+    settings = stages.ablation_settings
+    run_stage = run._run
     monkeypatch.setattr(stages, "ablation_settings", lambda *given: settings(*given) | {"layers": 1})
-    monkeypatch.setattr(run, "Situation", lambda *given: situation(*given[:-1], step_seconds=None))
+    monkeypatch.setattr(
+        run, "_run", lambda stage, situation, worker: run_stage(stage, replace(situation, step_seconds=None), worker)
+    )
 
     done = narrowcast("doctor", "--full", "--minutes", 120, "--out", "checkup", "--json")
     results = json.loads((tmp_path / "checkup/results.json").read_text())

@@ -156,6 +156,9 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
   return CUDA_SUCCESS;
 }
 
+// NVRTC, which compiles some of PyTorch's kernels on first use, asks for the driver's cache and can do without it.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 // NVML, which PyTorch counts devices with, and which its allocator asks on running out of memory
 
 EXPORT int nvmlDeviceGetCount_v2(int* devices) { return cudaGetDeviceCount(devices); }
