@@ -1,13 +1,19 @@
 import pytest
 import torch
-from support import oracle
+from support import oracle, small
 from torch.profiler import profile
 
-from narrowcast.backends import choices, chunked_attention, vendor_attention
+from narrowcast.backends import choices, chunked_attention, vendor_attention, verify
 from narrowcast.backends.cuda import attention, fp4
+from narrowcast.backends.cuda.launch import recorded_launches
 from narrowcast.backends.fused_attention import fused_attention
 from narrowcast.errors import InputError
 from narrowcast.nn.attention import CausalAttention
+from narrowcast.quant.scaling import Delayed, mark_history
+from narrowcast.recipes import RECIPES
+from narrowcast.train.state import TrainState
+
+CAST = RECIPES["fp8_delayed"].input.rows
 
 
 def packed(device, head_dim):
@@ -83,7 +89,7 @@ def test_a_full_workspace_splits_the_batch_and_changes_no_bit(native, monkeypatc
 def test_scores_are_stored_only_where_that_pays_and_fits(length, head_dim, first):
     q, k = torch.empty(4, length, 16, head_dim, device="meta").split([12, 4], dim=2)
     with choices.asked() as questions:
-        attention.PackedAttention.apply(q, None, k, None, k)
+        attention.packed_attention(q, None, k, None, k)
     assert questions == {f"attention packed_fp4 4 {length} 12 4 {head_dim}": (first, f"{first} tma")}
 
 
@@ -106,6 +112,88 @@ def test_a_vendors_kernel_gets_the_rounded_q_and_k_and_keeps_them_packed(native,
         assert worst_error(attend, (2, 45, 4, 2, 64)) < 8e-3
         qkv = inputs(1, 32, 2, 2, 64)
     assert saved_bytes(attend, qkv) == [qkv[0].numel(), qkv[2].nbytes, qkv[2].nbytes]
+
+
+def history(frozen, device):
+    delayed = Delayed(*torch.tensor([[frozen], [0.0]], device=device.name))
+    mark_history(delayed.frozen, known=frozen > 0)
+    return delayed
+
+
+def kernel_names(launches):
+    return [launch.kernel.__name__.removesuffix("_kernel") for launch in launches]
+
+
+@pytest.mark.parametrize(
+    ("shape", "frozen", "fused"),
+    [
+        ((2, 256, 2, 1, 64), 0.002, True),  # which saturates
+        ((1, 128, 1, 1, 256), 0.01, True),
+        ((1, 128, 1, 1, 64), 0.0, False),
+        ((2, 19, 2, 1, 64), 0.01, False),
+    ],
+)
+def test_the_outputs_cast_has_the_bytes_of_a_cast_apart(native, shape, frozen, fused):
+    backend = packed(native, shape[-1]).backend
+    q, k, v = (x.detach().to(native.name, torch.bfloat16) for x in inputs(*shape))
+    delayed, apart = history(frozen, native), history(frozen, native)
+    with recorded_launches() as launches:
+        out, found = backend.packed_attention_cast(q, None, k, None, v, CAST, delayed)
+    assert ("cast" not in kernel_names(launches)) == fused
+    expected = backend.quantize(out.flatten(2).flatten(0, 1), CAST, apart, True, True)
+    for a, b in zip((found.rows, found.columns), expected, strict=True):
+        assert torch.equal(a.data.view(torch.uint8), b.data.view(torch.uint8))
+        assert (a.scale, a.shape) == (b.scale, b.shape)
+    assert delayed.pending == apart.pending == out.abs().max()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_outputs_cast_hides_no_inf(native):
+    q, k, v = (x.detach().to(native.name, torch.bfloat16) for x in inputs(1, 128, 1, 1, 64))
+    v[0, 7, 0, 3] = torch.inf
+    delayed = history(0.01, native)
+    _, cast = packed(native, 64).backend.packed_attention_cast(q, None, k, None, v, CAST, delayed)
+    assert not cast.values()[7].isfinite().all()
+    assert not delayed.pending.isfinite()
+
+
+@pytest.mark.parametrize("spoilt", [None, 0, 1, 4], ids=["sound", "rows", "columns", "amax"])
+def test_a_wrong_cast_in_the_kernel_gives_way_to_one_apart(native, monkeypatch, tmp_path, spoilt):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(choices, "made", {})
+    monkeypatch.setattr(verify, "_passed", {})
+    backend, real = packed(native, 64).backend, attention._attend
+
+    def attend(*arguments):
+        results = real(*arguments)
+        if spoilt is not None and len(arguments) > 8:
+            arguments[8][spoilt].view(torch.uint8).zero_()
+        return results
+
+    monkeypatch.setattr(attention, "_attend", attend)
+    x, delayed = torch.zeros(1, 128, 1, 64, device=native.name).bfloat16(), history(0.0, native)
+    trials = verify.record(lambda: backend.packed_attention_cast(x, None, x, None, x, CAST, delayed))
+    verify.settle(trials[1:], x.device)
+    assert choices.made["attention and cast 1 128 1 64 triton recomputing"] == (
+        "apart" if spoilt is not None else "fused"
+    )
+
+
+def test_a_body_hands_the_cast_to_its_output_projection_and_no_number_changes(native, monkeypatch):
+    def second_pass():
+        shape = {"layers": 1, "width": 32, "mlp": 32, "heads": 1, "kv_heads": 1, "head_dim": 64, "microbatch": 1}
+        state = TrainState(small.contract(native, body="ai", sequence=128, **shape))
+        state.step([small.batch(0, 1, 128)])
+        state.model.precision.note_histories()
+        with recorded_launches() as launches:
+            state.accumulate(state.to_device(small.batch(1, 1, 128)))
+        return [p.grad for p in state.parameters], kernel_names(launches).count("cast")
+
+    fused, casts = second_pass()
+    monkeypatch.setattr(CausalAttention, "joined", lambda self, q, k, v, _: self(q, k, v).flatten(2))
+    apart, more = second_pass()
+    assert more == casts + 1
+    assert all(map(torch.equal, fused, apart))
 
 
 def test_packed_attention_refuses_a_cache_of_keys(native):

@@ -15,16 +15,19 @@ from narrowcast.backends.cuda import attention
 from narrowcast.backends.cuda.launch import recorded_launches
 from narrowcast.backends.cuda.offline import compile_launches
 from narrowcast.hardware import TARGETS
+from narrowcast.quant.scaling import mark_history
 
 found = []
+frozen, pending = torch.empty(2, device="meta")
+mark_history(frozen, known=True)
 for length, kv_heads, dim, tma in [(2048, 4, 256, 1), (2047, 12, 64, 1), (8191, 4, 256, 0)]:
     x = torch.empty(4, length, 12 + 2 * kv_heads, dim, dtype=torch.bfloat16, device="meta", requires_grad=True)
     q, k, v = x.split([12, kv_heads, kv_heads], dim=2)
     with choices.asked() as questions:
-        attention.PackedAttention.apply(q, None, k, None, v)
+        attention.packed_attention(q, None, k, None, v)
     [(work, names)] = questions.items()
     with choices.trying(work, names[tma]), recorded_launches() as launches:
-        attention.PackedAttention.apply(q, None, k, None, v).sum().backward()
+        attention.packed_attention(q, None, k, None, v, ("e4m3", frozen, pending))[0].sum().backward()
     sweeping = [(names[tma], launch) for launch in launches if "SWEEP" in launch.options]
     for kernel in compile_launches(sweeping, TARGETS["sm_90"]):
         has = {word: word in kernel.ptx for word in ("wgmma.mma_async", "mma.sync", "cp.async.bulk.tensor", "atom.")}

@@ -29,7 +29,7 @@ def launches(monkeypatch, body):
     for name in {"triton recomputing", attention._candidates(q, k)[0]}:
         with monkeypatch.context() as patch:
             patch.setattr(attention, "_candidates", lambda q, k, name=name: [name])
-            attention.PackedAttention.apply(q, None, k, None, k).sum().backward()
+            attention.packed_attention(q, None, k, None, k)[0].sum().backward()
     return seen
 
 

@@ -148,6 +148,13 @@ class Emulated:
         q, k = through_fp4(q, q_formula), through_fp4(k, k_formula)
         return fused_attention(q, k, v.bfloat16().to(v.dtype))
 
+    def packed_attention_cast(
+        self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor,
+        cast: Cast, delayed: Delayed,
+    ) -> tuple[Tensor, Precast]:  # fmt: skip
+        out = self.packed_attention(q, q_formula, k, k_formula, v)
+        return out, self._precast(out.detach().flatten(2).flatten(0, 1), cast, delayed)
+
     def evaluate(self, formula: Formula) -> Tensor:
         return formula.values()
 

@@ -67,6 +67,12 @@ class Backend(Hashable, Protocol):
         Where there is a formula, it gives the values, and the tensor only takes the gradient.
         """
 
+    def packed_attention_cast(
+        self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor,
+        cast: Cast, delayed: Delayed,
+    ) -> tuple[Tensor, Precast]:  # fmt: skip
+        """`packed_attention`, and the cast of its result as [tokens, heads × head_dim]."""
+
     def evaluate(self, formula: Formula) -> Tensor:
         """`formula.values`."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowcast.backends.calls import Call, Layout, mapped
 from narrowcast.backends.emulated import Emulated, through_fp4
-from narrowcast.backends.formulas import Formula
+from narrowcast.backends.formulas import Formula, Precast
 from narrowcast.casts import Cast
 from narrowcast.quant import moments
 from narrowcast.quant.quantized import Quantized
@@ -47,7 +47,7 @@ def trials_of(call: Call) -> Iterator[Trial]:
     name = f"{call.method} of {'×'.join(map(str, largest.shape))}"
     for history in (False, True) if delayed else (False,):
         inputs = partial(_inputs, call, history=history)
-        if call.method.endswith("attention"):
+        if "attention" in call.method:
             prepare, expected = partial(_attention, call, inputs), partial(_plain_attention, call, inputs)
         else:
             prepare, expected = partial(_method, call.backend, call.method, inputs), partial(_emulated, call, inputs)
@@ -100,7 +100,7 @@ def _values(results: Any) -> list[Tensor]:
 def _attention_inputs(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> tuple[list[Any], list[Tensor], Tensor]:
     """The arguments, Q, K and V among them, and a gradient for the output."""
     arguments = list(inputs())
-    leaves = [arguments[n].requires_grad_() for n in ((0, 2, 4) if call.method == "packed_attention" else (0, 1, 2))]
+    leaves = [arguments[n].requires_grad_() for n in ((0, 1, 2) if call.method == "flash_attention" else (0, 2, 4))]
     generator = torch.Generator(leaves[0].device).manual_seed(1)
     return arguments, leaves, leaves[2].new_empty(leaves[0].shape).normal_(generator=generator)
 
@@ -111,18 +111,32 @@ def _attention(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> Callable[[]
 
     def run() -> Results:
         with torch.enable_grad():
-            out = getattr(call.backend, call.method)(*arguments)
+            returned = getattr(call.backend, call.method)(*arguments)
+        out, precast = (returned, None) if isinstance(returned, Tensor) else returned
         results = out.detach(), *torch.autograd.grad(out, leaves, grad)
-        return lambda: [x[-1] for x in results]
+        if precast is None:
+            return lambda: [x[-1] for x in results]
+        return lambda: [*(x[-1] for x in results), _cast_check(results[0], precast, *arguments[5:])]
 
     return run
+
+
+def _cast_check(out: Tensor, precast: Precast, cast: Cast, delayed: Delayed) -> Tensor:
+    """1 plus the worst relative error of attention's cast, against the emulation's cast of that same output.
+
+    The reference's output would not do: it differs in the last bit of BF16, which tips many FP8 roundings.
+    """
+    own = Delayed(delayed.frozen, torch.zeros_like(delayed.frozen))
+    expected = _values((_REFERENCE.quantize(out.flatten(2).flatten(0, 1), cast, own, True, True), own.pending))
+    pairs = zip(_values((precast, delayed.pending)), expected, strict=True)
+    return 1 + torch.stack([(found - wanted).norm() / wanted.norm() for found, wanted in pairs]).max()
 
 
 def _plain_attention(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> list[Tensor]:
     """By the textbook, in FP32, so that PyTorch's fused kernels are checked too."""
     arguments, leaves, grad = _attention_inputs(call, inputs)
     mask = None
-    if call.method == "packed_attention":
+    if call.method != "flash_attention":
         formulas: list[Formula | None] = [arguments[1], arguments[3]]
         leaves[:2] = (through_fp4(x, formula) for x, formula in zip(leaves[:2], formulas, strict=True))
     elif arguments[3] is not None:
@@ -139,7 +153,8 @@ def _plain_attention(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> list[
             out = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
         out.backward(grad[-1, own].float())
         outputs.append(out.detach())
-    return [torch.cat(outputs), *(x.grad for x in (q, k, v) if x.grad is not None)]
+    cast_check = [q.new_ones(())] if call.method == "packed_attention_cast" else []
+    return [torch.cat(outputs), *(x.grad for x in (q, k, v) if x.grad is not None), *cast_check]
 
 
 def update_trial(

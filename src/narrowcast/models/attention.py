@@ -32,4 +32,4 @@ class SelfAttention(nn.Module):
     def forward(self, x: Activation, rotary: Tensor) -> Branch:
         """x: [batch, sequence, width]."""
         q, k, v = self.norms(self.qkv.branch(x), rotary)
-        return self.out.branch(self.core(q, k, v).flatten(2))
+        return self.out.branch(self.core.joined(q, k, v, self.out.input_cast()))

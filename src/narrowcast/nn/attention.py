@@ -6,7 +6,8 @@ from narrowcast.attentions import attention_named
 from narrowcast.backends.select import attention_backend
 from narrowcast.errors import InputError
 from narrowcast.hardware import Device
-from narrowcast.nn.deferred import Activation, parts, written
+from narrowcast.nn.binding import FusedCast
+from narrowcast.nn.deferred import Activation, Deferred, parts, written
 from narrowcast.nn.tally import Tally
 
 
@@ -26,3 +27,11 @@ class CausalAttention(nn.Module):
             return self.backend.packed_attention(*parts(q), *parts(k), v)
         self.tally.add("native flash")
         return self.backend.flash_attention(written(q), written(k), v, mask)
+
+    def joined(self, q: Activation, k: Activation, v: Tensor, reader: FusedCast | None) -> Activation:
+        """The output as [batch, sequence, heads × head_dim]: already cast, if its only reader has lent its cast."""
+        if reader is None or self.kind != "packed_fp4" or self.backend.name != "native":
+            return self(q, k, v).flatten(2)
+        self.tally.add("native packed_fp4")
+        out, cast = self.backend.packed_attention_cast(*parts(q), *parts(k), v, reader.cast, reader.delayed)
+        return Deferred(out.flatten(2), cast, self.backend)

@@ -15,13 +15,16 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from narrowcast.backends.choices import choose
 from narrowcast.backends.cuda import attention_kernels as kernels
+from narrowcast.backends.cuda.cast import cast_fp8, empty_cast
 from narrowcast.backends.cuda.fp4 import TOKEN_PADDING, UNPACKED_STEP, pack, unpack, unpack_values
 from narrowcast.backends.cuda.launch import launch, tiles
 from narrowcast.backends.cuda.norm import by_token
+from narrowcast.backends.cuda.replay import kernel_op
 from narrowcast.backends.formulas import Formula, Rotated
 from narrowcast.backends.vendor_attention import vendor_backward, vendor_forward, vendors_for, work_of
 from narrowcast.errors import InputError
-from narrowcast.opaque import function_output, opaque
+from narrowcast.opaque import function_output
+from narrowcast.quant.scaling import has_history
 
 _OWN = TOKEN_PADDING
 _WORKSPACE_BYTES = 2**28
@@ -100,12 +103,35 @@ def _run(kernel: Any, sweep: _Sweep, heads: int, v: Tensor, *tensors: Any, owns_
     launch(kernel, grid, *tensors, length, **sizes, num_warps=8, num_stages=sweep.stages, maxnreg=sweep.registers)
 
 
-@opaque("packed_attention")
+@kernel_op("packed_attention")
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, q_gain: Tensor | None, k_gain: Tensor | None, eps: float, rotary: Tensor | None,
     name: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """The output, the softmax's statistics, and Q and K's bytes and scales."""
+    return _attend(q, k, v, q_gain, k_gain, eps, rotary, name)
+
+
+@kernel_op("packed_attention_cast", mutates=("pending",))
+def _forward_and_cast(
+    q: Tensor, k: Tensor, v: Tensor, q_gain: Tensor | None, k_gain: Tensor | None, eps: float, rotary: Tensor | None,
+    name: str, element: str, frozen: Tensor, pending: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """`_forward`'s results, and what `cast_fp8` gives for the output. The kernel's own cast has no masks."""
+    batch, length, heads, dim = q.shape
+    shape = (batch * length, heads * dim)
+    can_fuse = name in _DESIGNS and has_history(frozen) and length % _OWN == 0
+    if can_fuse and choose("attention and cast", (*q.shape, name), {"fused": True, "apart": False}):
+        made = empty_cast(v, shape, element)
+        return *_attend(q, k, v, q_gain, k_gain, eps, rotary, name, (*made, frozen, pending)), *made
+    results = _attend(q, k, v, q_gain, k_gain, eps, rotary, name)
+    return *results, *cast_fp8(results[0].view(shape), element, True, frozen, pending, True, True)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, q_gain: Tensor | None, k_gain: Tensor | None, eps: float, rotary: Tensor | None,
+    name: str, casting: tuple[Tensor | None, ...] = (None,) * 5,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     batch, _, heads, dim = q.shape
     design = _DESIGNS.get(name)
     packed, scales, copy = pack(q, k, q_gain, k_gain, eps, rotary, scaled=design is None)
@@ -118,11 +144,11 @@ def _forward(
     log_sums = scales.new_empty(batch, heads, scales.shape[2])
     sweep = _FORWARD[dim]
     swept = [design.swept(x, sweep.tokens, dim) for x in (copy, narrow_v)]
-    _run(kernels.forward_kernel, sweep, heads, narrow_v, copy, scales, *swept, out, log_sums)
+    _run(kernels.forward_kernel, sweep, heads, narrow_v, copy, scales, *swept, out, log_sums, *casting)
     return out, log_sums, packed, scales
 
 
-@opaque("packed_attention_backward")
+@kernel_op("packed_attention_backward")
 def _backward(
     grad: Tensor, v: Tensor, out: Tensor, log_sums: Tensor, packed: Tensor, scales: Tensor, name: str
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -186,32 +212,41 @@ def _storing(
 def _source(x: Tensor, formula: Formula | None) -> tuple[Tensor, Tensor | None]:
     """What to pack, and the gain of its norm."""
     if formula is None:
-        return x, None
+        return x.detach(), None
     assert isinstance(formula, Rotated)
     return formula.x, formula.gain
 
 
-class PackedAttention(torch.autograd.Function):
-    """The gradients pass straight through the rounding of Q and K."""
+def packed_attention(
+    q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor,
+    casting: tuple[str, Tensor, Tensor] | None = None,
+) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
+    """The output; and given an element format, a frozen scale and its pending amax, the three tensors of its cast."""
+    if q.shape[1] != k.shape[1]:
+        raise InputError(f"packed_fp4 needs a key for each query, not {k.shape[1]} for {q.shape[1]}. Use flash.")
+    name = choose("attention packed_fp4", work_of(q, k), {name: name for name in _candidates(q, k)})
+    raw_q, q_gain = _source(q, q_formula)
+    raw_k, k_gain = _source(k, k_formula)
+    rotated = k_formula if q_formula is None else q_formula  # the two share their eps and their angles
+    eps, rotary = (rotated.eps, rotated.rotary) if isinstance(rotated, Rotated) else (0.0, None)
+    inputs = raw_q, raw_k, v.detach(), q_gain, k_gain, eps, rotary, name
+    results = _forward(*inputs) if casting is None else _forward_and_cast(*inputs, *casting)
+    return _Differentiable.apply(q, k, v, name, *results[:4]), list(results[4:])
+
+
+class _Differentiable(torch.autograd.Function):
+    """Puts a finished output in autograd's graph. The gradients pass straight through the rounding of Q and K."""
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
-    ) -> Tensor:
-        if q.shape[1] != k.shape[1]:
-            raise InputError(f"packed_fp4 needs a key for each query, not {k.shape[1]} for {q.shape[1]}. Use flash.")
-        name = choose("attention packed_fp4", work_of(q, k), {name: name for name in _candidates(q, k)})
-        q, q_gain = _source(q, q_formula)
-        k, k_gain = _source(k, k_formula)
-        rotated = k_formula if q_formula is None else q_formula  # the two share their eps and their angles
-        eps, rotary = (rotated.eps, rotated.rotary) if isinstance(rotated, Rotated) else (0.0, None)
-        out, *kept = _forward(q, k, v, q_gain, k_gain, eps, rotary, name)
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, name: str,
+        out: Tensor, log_sums: Tensor, packed: Tensor, scales: Tensor,
+    ) -> Tensor:  # fmt: skip
         ctx.kernel = name
-        ctx.save_for_backward(v, out, *kept)
+        ctx.save_for_backward(v, out, log_sums, packed, scales)
         return function_output(out)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         v, out, log_sums, packed, scales = ctx.saved_tensors
-        q_grad, k_grad, v_grad = _backward(grad, v, out, log_sums, packed, scales, ctx.kernel)
-        return q_grad, None, k_grad, None, v_grad
+        return *_backward(grad, v, out, log_sums, packed, scales, ctx.kernel), None, None, None, None, None

@@ -14,6 +14,7 @@ the order in which their keys' program visits them. It, and whatever is `swept_`
 import triton
 import triton.language as tl
 
+from narrowcast.backends.cuda.cast import frozen_reciprocal, merge_amax, store_both_ways
 from narrowcast.backends.cuda.fp4 import TOKEN_PADDING
 
 _PADDING = tl.constexpr(TOKEN_PADDING)
@@ -120,10 +121,12 @@ def _first_stored(
 @triton.jit
 def forward_kernel(
     elements: tl.tensor, scales: tl.tensor, swept_elements: tl.tensor, swept_v: tl.tensor,
-    out: tl.tensor, log_sums: tl.tensor, length: tl.tensor,
+    out: tl.tensor, log_sums: tl.tensor, by_rows: tl.tensor, by_columns: tl.tensor, cast_scale: tl.tensor,
+    frozen: tl.tensor, pending: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_STRIDE: tl.constexpr,
     SCORE: tl.constexpr, OWN: tl.constexpr, SWEEP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Given a `frozen` scale, it also leaves what `cast_fp8` would for out [tokens, HEADS × DIM]."""
     batch, head, first = place(tl.program_id(0), tl.num_programs(0), length, HEADS, OWN, False)
     kv_head = head // (HEADS // KV_HEADS)
     q_head = batch * (HEADS + KV_HEADS) + head
@@ -149,8 +152,19 @@ def forward_kernel(
             v_tile = _rows(swept_v, batch, start, kv_head * DIM, length, SWEEP, DIM, V_STRIDE)
             mixed = tl.dot(weights.to(tl.bfloat16), v_tile, mixed * shrink[:, None])
 
-    _store_rows(out, mixed * (1 / total)[:, None], batch, first, head * DIM, length, HEADS * DIM)
+    rounded = (mixed * (1 / total)[:, None]).to(out.dtype.element_ty)
+    _store_rows(out, rounded, batch, first, head * DIM, length, HEADS * DIM)
     tl.store(_per_token(log_sums, batch * HEADS + head, first, length, OWN), peak + tl.log2(total))
+    if frozen is not None:
+        tokens = tl.num_programs(0) // (HEADS * (length // OWN)) * length
+        rows = batch * length + first + tl.arange(0, OWN)[:, None]
+        reciprocal = frozen_reciprocal(frozen, cast_scale)
+        halves = rounded.reshape(OWN, 2, DIM // 2).permute(0, 2, 1).split()  # the whole tile at once would spill
+        for half in tl.static_range(2):
+            columns = head * DIM + half * (DIM // 2) + tl.arange(0, DIM // 2)[None, :]
+            values = halves[half].to(tl.float32)
+            sizes = store_both_ways(values, reciprocal, by_rows, by_columns, rows, columns, None, tokens, HEADS * DIM)
+            merge_amax(pending, sizes)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrowcast.backends.choices import choose
 from narrowcast.backends.cuda import heads, norm, norm_cast, scaled
-from narrowcast.backends.cuda.attention import PackedAttention
+from narrowcast.backends.cuda.attention import packed_attention
 from narrowcast.backends.cuda.block_cast import cast_blocks
 from narrowcast.backends.cuda.cast import cast_fp8
 from narrowcast.backends.cuda.cross_entropy import cross_entropy
@@ -191,7 +191,15 @@ class Cuda(CudaStock):
     def packed_attention(
         self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor
     ) -> Tensor:
-        return PackedAttention.apply(q, q_formula, k, k_formula, v)
+        return packed_attention(q, q_formula, k, k_formula, v)[0]
+
+    def packed_attention_cast(
+        self, q: Tensor, q_formula: Formula | None, k: Tensor, k_formula: Formula | None, v: Tensor,
+        cast: Cast, delayed: Delayed,
+    ) -> tuple[Tensor, Precast]:  # fmt: skip
+        out, made = packed_attention(q, q_formula, k, k_formula, v, _casting(cast, delayed))
+        batch, length, heads, dim = out.shape
+        return out, Precast.of(made, cast, (batch * length, heads * dim))
 
     def _in_blocks(self, a: Quantized, b: Quantized, ends: Tensor | None, dtype: torch.dtype, fast: bool) -> Tensor:
         left, right, kind = a.data[: a.shape[0]], b.data[..., : b.shape[-2], :], str(matmul_kind(a.cast, b.cast))
