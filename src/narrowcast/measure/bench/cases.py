@@ -23,7 +23,7 @@ from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.nn.attention import CausalAttention
 from narrowcast.nn.convert import convert
 from narrowcast.quant.rounding import DTYPE_NAMES
-from narrowcast.quant.scaling import Delayed
+from narrowcast.quant.scaling import Delayed, mark_history
 from narrowcast.recipes import RECIPES
 from narrowcast.train.state import TrainState
 
@@ -53,6 +53,7 @@ def cast(device: Device, tokens: int, width: int) -> Candidates:
     for name in FP8_RECIPES:
         rows = RECIPES[name].input.rows
         history = Delayed(torch.full((1,), 0.02, device=x.device), torch.zeros(1, device=x.device))
+        mark_history(history.frozen, known=True)
         delayed = history if rows.scaling == "delayed" else None
         work[name] = partial(_backend(device, name).quantize, x, rows, delayed, True, True)
     if peer.installed():

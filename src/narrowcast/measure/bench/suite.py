@@ -12,6 +12,7 @@ import torch
 
 from narrowcast.backends import choices
 from narrowcast.backends.device import find_device
+from narrowcast.backends.verify import Verdict, verify
 from narrowcast.contract.contract import Contract
 from narrowcast.errors import first_line
 from narrowcast.gpus import gpu_of
@@ -189,23 +190,24 @@ def measure(case: Case, device: Device) -> Row:
 
 def _timed(case: Case, device: Device) -> Row:
     candidates, note = dict(case.build()), ""
+    where = torch.device(device.name)
     kernels: dict[str, dict[str, str]] = {}
+    verdicts: dict[str, list[Verdict]] = {}
     for name, work in list(candidates.items()):
         try:
-            kernels[name] = _first_call(work, device)
+            verdicts[name] = [] if isinstance(work, WholeStep) else verify(work, where)
+            kernels[name] = _kernels_of(work)
         except Exception as error:  # whatever stops another library should not cost us the row
             if name != peer.NAME:
                 raise
             del candidates[name]
             note = f"{name} failed: {first_line(error)}"
-    timings = [
-        replace(timing, kernels=kernels[timing.name]) for timing in interleave(candidates, torch.device(device.name))
-    ]
+    timings = [replace(t, kernels=kernels[t.name], verdicts=verdicts[t.name]) for t in interleave(candidates, where)]
     return Row(case.section, case.name, [_described(t, candidates[t.name], device) for t in timings], note)
 
 
-def _first_call(work: Work, device: Device) -> dict[str, str]:
-    """The kernels that it chose."""
+def _kernels_of(work: Work) -> dict[str, str]:
+    """Those that its first call chooses. Compiled code asks only then."""
     with choices.asked() as questions:
         work()
     return {question: choices.answer(question, names) for question, names in questions.items()}

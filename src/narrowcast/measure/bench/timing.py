@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from narrowcast.backends.verify import Verdict
+
 Work = Callable[[], object]
 Candidates = Mapping[str, Work]
 """The first is the baseline."""
@@ -63,6 +65,8 @@ class Timing:
     """The share of the GPU's peak that this pace is."""
     kernels: dict[str, str] = field(default_factory=dict)
     """Wherever it had a choice of kernels: the work, and the one that did it."""
+    verdicts: list[Verdict] = field(default_factory=list)
+    """Its calls' checks against the emulation, and their races. A step sees to its own."""
     cuda_graphs: bool | None = None
 
 
