@@ -31,7 +31,7 @@ HEADLINE_BODY = "ai"
 ABLATED = ("bf16", "fp8_delayed")
 FEWEST_STEPS, MOST_STEPS = 12, 1000
 _SMALL_STAGE_SECONDS = 240
-_SECONDS_TO_STOP = 10
+_SECONDS_TO_STOP, _FEWEST_SECONDS = 10, 30
 _DRIVER_FIELDS = ("driver_version", "power.limit", "clocks.max.sm", "clocks.max.memory")
 
 
@@ -132,6 +132,8 @@ def _headlines(row: Row, device: Device) -> tuple[str, ...]:
 
 def _ablate(settings: Values, bodies_left: int, situation: Situation) -> Outcome:
     """Half of this body's share of the time goes on steps. Compiling, validating and auditing take the rest."""
+    if situation.seconds_left < _FEWEST_SECONDS:  # it would leave a record with nothing in it
+        return Outcome(Status.OUT_OF_TIME)
     share = situation.seconds_left / bodies_left
     fitting = share / 2 / len(ABLATED) / situation.step_seconds if situation.step_seconds else 0
     steps = min(max(int(fitting), FEWEST_STEPS), MOST_STEPS)
