@@ -94,8 +94,8 @@ def test_a_steps_parts_are_those_worked_by_hand(found):
         assert 1 < ms["head"] / (6 * TOKENS * VOCAB * WIDTH / 700e9) < 2
         assert step["ms"] == pytest.approx(sum(ms.values()))
         assert step["bytes"] == sum(part["bytes"] for part in step["parts"].values())
-        # At the least it reads a gradient twice, reads and writes a weight and two moments, and writes a cast.
-        assert 33 < step["optimizer_bytes_a_weight"] < 43
+        # A gradient is read twice, a weight and two moments are read and written, and most have a cast written.
+        assert 32 < step["optimizer_bytes_a_weight"] <= 34
         # A copy of each gradient, which autograd makes if anything holds on to one, would add 0.8 GB a layer.
         assert step["parts"]["between the matmuls"]["bytes"] < LAYERS * 3.5e9
     assert found["step"]["fp8_delayed"]["speedup"] == pytest.approx(found["step"]["bf16"]["ms"] / step["ms"])
@@ -107,8 +107,8 @@ def test_the_estimate_counts_a_block_beside_torchaos(found):
     )
     assert "ESTIMATE" in found["note"]
     assert narrow["host_syncs"] == 0
-    # In BF16, the casts are of FP32 weights and of their gradients: 6 bytes a weight for each.
-    assert wide["cast_bytes"] == pytest.approx(12 * BLOCK_WEIGHTS, rel=1e-3)
+    # In BF16, the casts are of FP32 weights: 6 bytes a weight.
+    assert wide["cast_bytes"] == pytest.approx(6 * BLOCK_WEIGHTS, rel=1e-3)
     assert narrow["bytes"] <= wide["bytes"]
     assert narrow["cast_bytes"] <= min(peer["cast_bytes"], found["estimates"]["fp8"]["cast_bytes"]) / 2
     # Three inputs take a byte a value less. In BF16 the fourth is attention's own output, so in FP8 it is a byte more.

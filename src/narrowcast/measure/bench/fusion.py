@@ -58,8 +58,9 @@ def _both_passes(graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -
 
 
 def _compile(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) -> Callable[[list[Any]], Any]:
-    outputs = fx.map_arg(graph.graph.output_node().args[0], lambda node: node.meta["val"])
     placeholders = graph.graph.find_nodes(op="placeholder")
+    # As they are now: lowering changes the graph, and autograd expects the layouts that it traced.
+    outputs = fx.map_arg(graph.graph.output_node().args[0], lambda x: x if x in placeholders else x.meta["val"])
     with _disable_current_modes(), torch.no_grad():
         launches = _scheduled(graph, inputs, backward=backward)
 
@@ -69,8 +70,9 @@ def _compile(graph: fx.GraphModule, inputs: Sequence[Any], *, backward: bool) ->
             if isinstance(launch, Kernel):
                 record(launch)
             else:
-                _issue(launch, given)
-        return tree_map(_on_meta, outputs)
+                args, kwargs = _realized((launch.args, launch.kwargs), given)
+                launch.target(*args, **kwargs)  # type: ignore[operator]
+        return _realized(outputs, given)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
@@ -129,11 +131,9 @@ def _bytes_read(node: Any) -> int:
     )
 
 
-def _issue(call: Any, given: dict[fx.Node, Any]) -> None:
-    """The graph's inputs go in as they came, since an operator may look at more than their shapes."""
-    found = fx.map_arg((call.args, call.kwargs), lambda node: given[node] if node in given else node.meta["val"])
-    args, kwargs = tree_map(_on_meta, found)
-    call.target(*args, **kwargs)
+def _realized(nodes: Any, given: dict[fx.Node, Any]) -> Any:
+    """On the meta device. The graph's inputs stay as they came, since an operator may read more than their shapes."""
+    return tree_map(_on_meta, fx.map_arg(nodes, lambda node: given[node] if node in given else node.meta["val"]))
 
 
 def _on_the_gpu(mode: FakeTensorMode, x: Any) -> Any:
