@@ -24,7 +24,8 @@ ROUNDS = 7
 QUIET_STEPS = 4
 ALLOWED = 1.1
 """Saving's pause over the bare copy, with room for the noise between two copies."""
-ON_A_CPU = {"body": "ai", "size": "tiny", "layers": 6, "width": 768, "mlp": 2048, "microbatch": 1, "sequence": 32}
+ON_A_CPU = {"body": "ai", "size": "tiny", "layers": 2, "width": 1536, "mlp": 4096, "microbatch": 1, "sequence": 32}
+"""Wide, so that its tensors are large, as a base body's are."""
 
 
 def seconds_of(work: Callable[[], object]) -> float:
