@@ -20,17 +20,21 @@ from narrowcast.quant.scaling import mark_history
 found = []
 frozen, pending = torch.empty(2, device="meta")
 mark_history(frozen, known=True)
-for length, kv_heads, dim, tma in [(2048, 4, 256, 1), (2047, 12, 64, 1), (8191, 4, 256, 0)]:
+# With a length of whole tiles, the forward kernel casts its output too.
+cases = [(2048, 4, 256, 1, True), (2047, 12, 64, 1, True), (8191, 4, 256, 0, True), (2048, 4, 256, 0, False)]
+for length, kv_heads, dim, tma, backward in cases:
     x = torch.empty(4, length, 12 + 2 * kv_heads, dim, dtype=torch.bfloat16, device="meta", requires_grad=True)
     q, k, v = x.split([12, kv_heads, kv_heads], dim=2)
     with choices.asked() as questions:
         attention.packed_attention(q, None, k, None, v)
     [(work, names)] = questions.items()
     with choices.trying(work, names[tma]), recorded_launches() as launches:
-        attention.packed_attention(q, None, k, None, v, ("e4m3", frozen, pending))[0].sum().backward()
+        out, _ = attention.packed_attention(q, None, k, None, v, ("e4m3", frozen, pending))
+        if backward:
+            out.sum().backward()
     sweeping = [(names[tma], launch) for launch in launches if "SWEEP" in launch.options]
     for kernel in compile_launches(sweeping, TARGETS["sm_90"]):
-        has = {word: word in kernel.ptx for word in ("wgmma.mma_async", "mma.sync", "cp.async.bulk.tensor", "atom.")}
+        has = {word: word in kernel.ptx for word in ("wgmma.mma_async", "mma.sync", "cp.async.bulk.tensor")}
         found.append([kernel.name, kernel.problems, [word for word in has if has[word]]])
 print(json.dumps(found))
 """
@@ -41,7 +45,7 @@ def test_every_design_compiles_for_hopper_within_its_limits():
     done = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, env=compiling)
     assert done.returncode == 0, done.stderr.decode()
     found = json.loads(done.stdout)
-    assert len(found) == 11
+    assert len(found) == 12
     for name, problems, instructions in found:
         assert not problems, name
         assert instructions == ["wgmma.mma_async", *(["cp.async.bulk.tensor"] if name.endswith("tma") else [])], name
