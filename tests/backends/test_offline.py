@@ -32,13 +32,39 @@ def test_every_kernel_compiles_for_hopper_within_its_limits(tmp_path):
         if kind in ("forward", "query_grad", "key_value_grad", "grouped") and operand in ("e4m3", "e5m2"):
             assert re.search(rf"wgmma\.mma_async\S*\.{operand}\.e4m3", ptx), kernel["name"]
             assert "mma.sync" not in ptx
-        if kind in ("cast", "norm", "pack", "norm_grad") and kernel["name"].endswith("-ai"):
+        if kind.startswith(("cast", "norm", "pack", "heads", "adamw")) and kernel["name"].endswith("-ai"):
             assert not re.search(r"(ld|st)\.global\.b(8|16)", ptx), kernel["name"]  # all by the vector
         if kind in ("cast", "block_cast"):
             assert not re.search(r"(min|max)\.NaN", ptx)
     casts = {"amax", "cast", "block_cast", "restore"}
     attention = {"forward", "query_grad", "key_value_grad", "stored_query_grad", "stored_key_grad"}
-    assert kinds == casts | attention | {"adamw", "grouped", "pack", "unpack", "write", "norm", "norm_grad"}
+    norms = {"norm", "norm_grad", "norm_cast", "norm_grad_cast", "heads_grad", "row_length", "column_sum"}
+    assert kinds == casts | attention | norms | {"adamw", "cross_entropy", "grouped", "pack", "unpack", "write"}
+
+
+def test_casts_take_few_instructions_an_element():
+    """All of the machine code, over the elements that a thread writes in each orientation. Small tiles fail it."""
+    program = """
+        import dataclasses, json
+        from narrowcast.backends.cuda.offline import compile_launches
+        from narrowcast.hardware import TARGETS
+        from narrowcast.measure.rehearsal import Rehearsal
+
+        hopper, found = TARGETS["sm_90"], {}
+        launches = Rehearsal("", {"body": "ai", "attention": "flash"}).run(hopper.device)
+        last = {launch.options["FORMULA"]: launch for launch in launches if "WHOLE" in launch.options}
+        small = last["plain"].options | {"TILE_COLUMNS": 64, "num_warps": 8}
+        for name, launch in (last | {"small": dataclasses.replace(last["plain"], options=small)}).items():
+            (kernel,), options = compile_launches([("", launch)], hopper), launch.options
+            elements = options["TILE_ROWS"] * options["TILE_COLUMNS"] * (2 if name == "gated_grad" else 1)
+            found[name] = kernel.instructions * 32 * options["num_warps"] / elements
+        print(json.dumps(found))
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, env=COMPILING)
+    assert done.returncode == 0, done.stderr.decode()
+    found = json.loads(done.stdout)
+    assert 4 < found["plain"] <= 16 < found["small"]
+    assert max(found["gated"], found["gated_grad"]) <= 28
 
 
 @pytest.mark.parametrize(

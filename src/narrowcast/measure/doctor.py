@@ -57,7 +57,15 @@ class Findings:
             checks_as_text(self.checks),
         ]
         if self.kernels:
-            columns = ["name", "shared_bytes", "registers", "spill_bytes", "fp8_matmul", "block_scaled_matmul"]
+            columns = [
+                "name",
+                "shared_bytes",
+                "registers",
+                "instructions",
+                "spill_bytes",
+                "fp8_matmul",
+                "block_scaled_matmul",
+            ]
             rows = ([*(k[column] for column in columns), "; ".join(k["problems"]) or "ok"] for k in self.kernels)
             parts += [table([*columns, "result"], rows), "These kernels were compiled, not run."]
         return "\n\n".join([*parts, "All checks passed." if self.ok else "Some checks FAILED."])

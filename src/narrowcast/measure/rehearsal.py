@@ -1,4 +1,4 @@
-"""A `base` body's forward and backward pass on the meta device: real shapes and layouts, and no data.
+"""A `base` body's step on the meta device: real shapes and layouts, and no data.
 
 PyTorch's shape checks reject the layouts that cuBLAS would, and anything that reads a value fails, so a rehearsal
 that ends has had no host sync.
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from narrowcast.backends import choices
 from narrowcast.backends.cuda.launch import Launch, recorded_launches
 from narrowcast.backends.select import narrow_adamw
 from narrowcast.contract.bodies import BODIES
@@ -17,6 +18,7 @@ from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.models.decoder import Decoder
 from narrowcast.optim.adamw import moment_dtype
 from narrowcast.quant.moments import Moment, Step
+from narrowcast.quant.scaling import mark_history
 
 # Triton specialises on sizes that are multiples of 16, so the others are other code.
 _ODD = {"sequence": 2047, "microbatch": 1}
@@ -25,26 +27,44 @@ _BLOCKED = ("fp8_rowwise", "fp8_blockwise", "mxfp8", "mxfp4+no_wide_blocks", "nv
 
 @dataclass(frozen=True)
 class Rehearsal:
+    """A step before the scales have a history, and then one that adds to its gradients once they have."""
+
     name: str
     settings: Values
+    every_candidate: bool = False
+    """Whether to go on to the kernels that a race could choose."""
 
     def run(self, device: Device) -> list[Launch]:
         contract = synthetic_contract({"size": "base", "layers": 1, "compile": False} | self.settings, device)
-        shape = (contract.schedule.microbatch, contract.schedule.sequence + 1)
-        with recorded_launches() as launches:
+        with recorded_launches() as launches, choices.asked() as questions:
             model = Decoder(contract)
-            model(torch.empty(shape, dtype=torch.int64, device="meta"))[1].backward()
-            if (contract.optimizer.weights, contract.optimizer.moments) != ("fp32", "fp32"):
-                weight, scalar = model.embedding.detach(), torch.empty((), device="meta")
-                dtype = moment_dtype(weight, contract.optimizer.moments)
-                first, second = (Moment.zeros(weight, dtype, is_second) for is_second in (False, True))
-                step = Step(0.1, 0.9, 0.9, 0.1, 0.1, [0, 0], scalar, scalar, scalar)
-                narrow_adamw(device)(weight, weight, first, second, step)
+            _step(model)
+            for layer in model.precision.layers:
+                for scaler in layer.binding.scalers.values():
+                    mark_history(scaler.frozen, known=True)
+            with model.precision.accumulating():
+                _step(model)
+            for work, names in list(questions.items()) if self.every_candidate else ():
+                for name in names[1:]:
+                    with choices.trying(work, name):
+                        _step(model)
         return launches
 
 
+def _step(model: Decoder) -> None:
+    contract, recasts = model.contract, model.precision.recasts()
+    shape = (contract.schedule.microbatch, contract.schedule.sequence + 1)
+    model(torch.empty(shape, dtype=torch.int64, device="meta"))[1].backward()
+    scalar = torch.empty((), device="meta")
+    for weight in (p for p in model.parameters() if p.ndim > 1):
+        dtype = moment_dtype(weight, contract.optimizer.moments)
+        first, second = (Moment.zeros(weight, dtype, is_second) for is_second in (False, True))
+        step = Step(0.1, 0.9, 0.9, 0.1, 0.1, [0, 0], scalar, scalar, scalar, recasts.get(weight))
+        narrow_adamw(contract.device)(weight.detach(), weight.detach(), first, second, step)
+
+
 REHEARSALS = [
-    *(Rehearsal(body, {"body": body}) for body in BODIES),
+    *(Rehearsal(body, {"body": body}, every_candidate=body == "ai") for body in BODIES),
     *(Rehearsal(f"{body}_odd", {"body": body} | _ODD) for body in ("edge", "ai", "moe")),
     *(
         Rehearsal(f"moe_{name}", {"body": "moe", "linear": name})
@@ -52,6 +72,8 @@ REHEARSALS = [
     ),
     *(Rehearsal(f"moe_{name.partition('+')[0]}", {"body": "moe", "linear": name}) for name in _BLOCKED),
     *(Rehearsal(f"{name.partition('+')[0]}_odd", {"body": "swift", "linear": name} | _ODD) for name in _BLOCKED[1::3]),
-    Rehearsal("lean", {"body": "swift", "activations": "fp8", "moments": "fp8", "weights": "bf16"}),
+    Rehearsal(
+        "lean", {"body": "swift", "linear": "fp8_delayed", "activations": "fp8", "moments": "fp8", "weights": "bf16"}
+    ),
     Rehearsal("bf16_moments", {"body": "swift", "moments": "bf16"}),
 ]
