@@ -151,5 +151,6 @@ def fused_adamw(
         *casts, height, width, *padded, *step.key, step.lr, 1.0 - step.lr * step.weight_decay, float(step.eps),
         *(1.0 - beta for beta in betas), *(math.log2(max(beta, 1e-30)) for beta in betas),
         ROWS=tiling.rows, COLUMNS=tiling.columns, num_warps=tiling.warps,
+        maxnreg=255,  # left to itself, ptxas spills a few bytes to stay under 72
         enable_fp_fusion=False,  # so that every tiling, with a cast or without, gives the same bits
     )  # fmt: skip

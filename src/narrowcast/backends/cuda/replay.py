@@ -52,9 +52,9 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
             return plan.run(args, device)
         if plan is None and (key in plans or len(plans) >= _MOST_PLANS):
             return function(*args, **kwargs)
-        with recorded_launches() as launches, choices.asked() as questions, _OtherWork() as other_work:
+        with recorded_launches() as launches, choices.asked() as questions, _Watch() as watch:
             result = function(*args, **kwargs)
-        plans[key] = None if other_work.seen else Plan.of(args, result, launches, questions)
+        plans[key] = None if watch.other_work else Plan.of(args, result, watch.allocated, launches, questions)
         return result
 
     return call
@@ -64,14 +64,21 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % _ALIGNMENT, has_history(x)
 
 
-class _OtherWork(TorchDispatchMode):
-    """Notices any operation of PyTorch's own, other than views and allocations."""
+class _Watch(TorchDispatchMode):
+    """Lists the tensors that PyTorch allocates, and notices if it does anything else but make views."""
 
-    seen = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.allocated: list[Tensor] = []
+        self.other_work = False
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= not function.is_view and "empty" not in function.__name__
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        if "empty" in function.__name__:
+            self.allocated.append(result)
+        elif not function.is_view:
+            self.other_work = True
+        return result
 
 
 @dataclass(frozen=True)
@@ -87,32 +94,30 @@ class _Call:
 
 @dataclass(frozen=True)
 class Plan:
-    """What one call allocated and launched. Its tensors are numbered: the arguments, the results, then scratch."""
+    """What one call allocated and launched. Its tensors are numbered: first the arguments, then the allocations."""
 
     allocations: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    results: int | None
-    """How many of the allocations are returned; None for a lone tensor."""
     calls: list[_Call]
+    returned: int | tuple[int, ...] | None
+    """Which of the allocations."""
     answers: list[tuple[str, tuple[str, ...], str]]
 
     @classmethod
     def of(
-        cls, args: Sequence[Any], result: Any, launches: Sequence[Launch], questions: choices.Questions
-    ) -> "Plan | None":
-        """None unless it is certain where each address came from."""
-        results = [result] if isinstance(result, Tensor) else list(result or ())
-        tensors = [*args, *results]
-        if not all(type(x) is Tensor and _owners(x, tensors) == [len(args) + n] for n, x in enumerate(results)):
+        cls, args: Sequence[Any], result: Any, allocated: Sequence[Tensor], launches: Sequence[Launch],
+        questions: choices.Questions,
+    ) -> "Plan | None":  # fmt: skip
+        """None unless it is certain where each address and each result came from."""
+        numbers = {id(x): number for number, x in enumerate(allocated)}
+        results = [result] if isinstance(result, Tensor) else result or ()
+        calls = [call for launch in launches if (call := _call_of(launch, [*args, *allocated]))]
+        if len(calls) < len(launches) or not all(id(x) in numbers for x in results):
             return None
-        if any(x.storage_offset() or x.nbytes != x.untyped_storage().nbytes() for x in results):
-            return None
-        calls = [_call_of(launch, tensors) for launch in launches]
-        if any(call is None for call in calls):
-            return None
+        returned = tuple(numbers[id(x)] for x in results)
         return cls(
-            allocations=[(tuple(x.shape), x.stride(), x.dtype) for x in tensors[len(args) :]],
-            results=None if isinstance(result, Tensor) else len(results),
-            calls=[call for call in calls if call is not None],
+            allocations=[(tuple(x.shape), x.stride(), x.dtype) for x in allocated],
+            calls=calls,
+            returned=returned[0] if isinstance(result, Tensor) else returned or None,
             answers=[(work, names, choices.answer(work, names)) for work, names in questions.items()],
         )
 
@@ -128,33 +133,30 @@ class Plan:
             for place, number, offset in call.addresses:
                 arguments[place] = tensors[number].data_ptr() + offset
             binary.run(*call.grid, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)
-        return made[0] if self.results is None else tuple(made[: self.results]) or None
+        if isinstance(self.returned, tuple):
+            return tuple([made[number] for number in self.returned])
+        return None if self.returned is None else made[self.returned]
 
 
-def _call_of(launch: Launch, tensors: list[Any]) -> _Call | None:
-    """Scratch tensors are appended to `tensors` as they are met."""
+def _call_of(launch: Launch, tensors: Sequence[Any]) -> _Call | None:
     if not hasattr(launch.binary, "packed_metadata"):  # it ran in the interpreter
         return None
     constants = launch.kernel.params[len(launch.arguments) :]
     arguments = [*launch.arguments, *(launch.options.get(p.name, p.default) for p in constants)]
     addresses = []
     for place, x in enumerate(arguments):
-        if not isinstance(x, Tensor):
-            if not isinstance(x, int | float | str | None):  # such as a tensor descriptor, which holds an address
+        if isinstance(x, Tensor):
+            owners = [number for number, other in enumerate(tensors) if other is x] or _sharing(x, tensors)
+            if len(owners) != 1:
                 return None
-            continue
-        owners = [number for number, other in enumerate(tensors) if other is x] or _owners(x, tensors)
-        if not owners:
-            owners = [len(tensors)]
-            tensors.append(x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()))
-        if len(owners) > 1:
+            addresses.append((place, owners[0], x.data_ptr() - tensors[owners[0]].data_ptr()))
+            arguments[place] = None
+        elif not isinstance(x, int | float | str | None):  # such as a tensor descriptor, which holds an address
             return None
-        addresses.append((place, owners[0], x.data_ptr() - tensors[owners[0]].data_ptr()))
-        arguments[place] = None
     return _Call(launch.binary, (*launch.grid, 1, 1)[:3], arguments, addresses)
 
 
-def _owners(x: Tensor, tensors: Sequence[Any]) -> list[int]:
+def _sharing(x: Tensor, tensors: Sequence[Any]) -> list[int]:
     """The numbers of the tensors that share its storage."""
     storage = x.untyped_storage()
     return [n for n, other in enumerate(tensors) if isinstance(other, Tensor) and other.untyped_storage() is storage]
