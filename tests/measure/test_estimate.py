@@ -38,6 +38,7 @@ def test_the_count_of_a_linear_layer_is_the_one_worked_by_hand():
         (lambda x, y: torch._foreach_mul_([x, y], 2.0), 4),
         (lambda x, y: x.addmm_(y, meta(8, 8)), 4),
         (lambda x, y: x.addmm_(y, meta(8, 8), beta=0), 3),
+        (lambda x, y: torch.addmm(total := meta(8, 8, dtype=torch.float32), x, y, total.dtype, out=total), 6),
     ],
 )
 def test_a_tensor_counts_once_for_being_read_and_once_for_being_written(work, passes):
