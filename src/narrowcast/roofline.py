@@ -15,7 +15,7 @@ ROW_SCALED_REACHED = 0.82
 ATTENTION_REACHED = 0.5
 """As a share of the BF16 peak."""
 MANY_TOKENS = 16_384
-HOST_SECONDS_A_BLOCK = 2e-3
+HOST_SECONDS_A_BLOCK = 1.5e-3
 """To issue a compiled block's forward and backward pass."""
 _WIDE_BYTES = 2
 _BLOCK_BYTES = 100
@@ -43,15 +43,16 @@ def attention_seconds(gpu: Gpu, width: int, sequence: int) -> float:
     return 7 * width * sequence / (gpu.peak(16) * ATTENTION_REACHED)
 
 
-def host_is_the_limit(gpu: Gpu, weights: int, tokens: int, width: int) -> bool:
+def host_is_the_limit(gpu: Gpu, weights: int, width: int, microbatch: int, sequence: int) -> bool:
     """Whether Python may take longer to issue a block, of so many active weights, than the GPU takes to run it.
 
-    It is taken at its fastest, in FP8. Half of the launches are for the forward pass, which is only a third of the
-    work, and hosts differ: hence a margin of two.
+    The block is taken at its fastest, in FP8. Half of the launches are for the forward pass, which is only a third of
+    the work, and hosts differ: hence a margin of two.
     """
     bits = 8 if len(gpu.teraflops) > 1 else 16
-    multiplying = 6 * weights * tokens / (gpu.peak(bits) * gpu.reached[1])
-    return multiplying + _BLOCK_BYTES * tokens * width / bandwidth(gpu) < 2 * HOST_SECONDS_A_BLOCK
+    multiplying = 6 * weights / (gpu.peak(bits) * gpu.reached[1])
+    a_token = multiplying + attention_seconds(gpu, width, sequence) + _BLOCK_BYTES * width / bandwidth(gpu)
+    return a_token * microbatch * sequence < 2 * HOST_SECONDS_A_BLOCK
 
 
 def bandwidth(gpu: Gpu) -> float:

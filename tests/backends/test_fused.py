@@ -125,7 +125,7 @@ def test_handing_casts_over_changes_no_number(native, monkeypatch):
     fused, kinds = gradients()
     monkeypatch.setattr("narrowcast.nn.binding.Binding.fused_cast", lambda *_, **__: None)
     apart, none = gradients()
-    assert (kinds, none) == (4, 0)
+    assert (kinds, none) == (3, 0)
     for found, expected in zip(fused, apart, strict=True):
         assert (found - expected).norm() < 0.02 * expected.norm()  # a last bit of FP32 can tip an FP8 rounding
 

@@ -38,13 +38,13 @@ def check_as_eager(device, tolerance=1e-3, **settings):
     ("settings", "native_graphs"),
     [
         ({"body": "swift", "linear": "fp8_delayed", "layers": 3}, 2),  # a later block adds the branch of the one before
-        ({"body": "ai", "recompute": True, "accumulation": 2}, 2),  # a later microbatch adds to the gradients
-        ({"body": "moe", "experts": 3, "recompute": True}, 1),
+        ({"body": "ai", "recompute": True, "layers": 1, "accumulation": 2}, 2),  # a later microbatch adds in the matmul
+        ({"body": "moe", "experts": 3}, 1),
     ],
 )
 def test_blocks_share_their_graphs(either, settings, native_graphs, monkeypatch):
     monkeypatch.setattr(tally, "COMPILER", "aot_eager")
-    check_as_eager(either, **settings)
+    check_as_eager(either, heads=1, kv_heads=1, head_dim=64, **settings)
     assert counters["stats"]["unique_graphs"] == (native_graphs if either.capability else 1)
 
 

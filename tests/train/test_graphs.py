@@ -9,6 +9,7 @@ from support import replay, small
 import narrowcast as nc
 from narrowcast.backends.device import find_device
 from narrowcast.hardware import TARGETS
+from narrowcast.measure.synthetic import synthetic_contract
 from narrowcast.train import graphs
 from narrowcast.train.state import TrainState
 
@@ -67,6 +68,27 @@ def test_a_pass_that_cannot_be_captured_says_what_to_do(captures):
 def test_it_is_refused_where_it_cannot_run(device, settings):
     with pytest.raises(nc.InputError, match="one GPU"):
         small.contract(device, cuda_graphs=True, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "graphed"),
+    [
+        ({"body": "swift"}, True),
+        ({"body": "edge"}, True),
+        ({"body": "ai"}, False),
+        ({"body": "moe"}, False),
+        ({"body": "ai", "microbatch": 1}, True),
+        ({"body": "edge", "microbatch": 64}, False),
+        ({"body": "edge", "cuda_graphs": False}, False),
+        ({"body": "edge", "compile": False}, False),
+        ({"body": "edge", "nproc": 2}, False),
+    ],
+)
+def test_it_is_the_default_where_the_host_is_the_limit(settings, graphed):
+    for linear in ("bf16", "fp8_delayed"):
+        contract = synthetic_contract({"size": "base", "linear": linear} | settings, TARGETS["sm_90"].device)
+        assert contract.control.cuda_graphs == graphed
+    assert not synthetic_contract(settings, find_device("cpu")).control.cuda_graphs
 
 
 @pytest.mark.gpu

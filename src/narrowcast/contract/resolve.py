@@ -112,7 +112,7 @@ def _host_bound(model: Shape, schedule: Schedule, device: Device) -> bool:
     first = [weight for weight in matmul_weights(model) if weight.block == 0]
     active = sum(w.parameters * model.top_k // model.experts if len(w.shape) == 3 else w.parameters for w in first)
     gpu = gpu_of(device.model) or GPUS["h100"]
-    return host_is_the_limit(gpu, active, schedule.microbatch * schedule.sequence, model.width)
+    return host_is_the_limit(gpu, active, model.width, schedule.microbatch, schedule.sequence)
 
 
 def moved(contract: Contract, device: Device, control: Control) -> Contract:

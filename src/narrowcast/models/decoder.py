@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +18,16 @@ from narrowcast.models.norm import HeadNorms, Norm
 from narrowcast.models.projections import Blueprint, SiteGroup, Slot
 from narrowcast.nn.deferred import written
 from narrowcast.nn.linear import Branch
-from narrowcast.nn.norms import Sum
 from narrowcast.nn.precision import Precision
 
 INIT_STD = 0.02
+
+
+class Residual(NamedTuple):
+    """The residual stream between two blocks, and a branch that the next norm's kernel is to see to."""
+
+    stream: Tensor
+    branch: Branch | None = None
 
 
 class Block(nn.Module):
@@ -30,22 +37,27 @@ class Block(nn.Module):
         self.attention = SelfAttention(blueprint, f"{name}.self_attn")
         self.mlp_norm = Norm(blueprint, f"{name}.post_attention_layernorm")
         self.mlp = (Mixture if blueprint.shape.experts else SwiGlu)(blueprint, f"{name}.mlp")
+        self.recomputed = blueprint.contract.control.recompute
 
-    def forward(self, x: Tensor | Sum, rotary: Tensor, leave_sum: bool = False) -> tuple[Tensor | Sum, Tensor | None]:
-        """The new residual stream, and the balance loss if there are experts.
-
-        With `leave_sum`, the MLP's output is left for the next norm's kernel to add.
-        """
-        x, normed = self.attention_norm(x, self.attention.qkv.input_cast())
-        attended, balance = Sum(x, self.attention(normed, rotary)), None
+    def forward(self, x: Residual | Tensor, rotary: Tensor) -> tuple[Residual | Tensor, Tensor | None]:
+        """The new residual stream, in the form that it was given in, and the balance loss if there are experts."""
+        stream, earlier = x if isinstance(x, Residual) else (x, None)
+        stream, normed = self.attention_norm(stream, branch=earlier, reader=self.attention.qkv.input_cast())
+        attended, balance = self.attention(normed, rotary), None
         if isinstance(self.mlp, SwiGlu):
-            x, normed = self.mlp_norm(attended, self.mlp.gate_up.input_cast())
-            branch = self.mlp.branch(normed) if leave_sum else Branch(self.mlp(normed))
+            stream, normed = self.mlp_norm(stream, branch=attended, reader=self.mlp.gate_up.input_cast())
+            out, handover = self.mlp.branch(normed) if isinstance(x, Residual) else (self.mlp(normed), None)
         else:
-            x, normed = self.mlp_norm(attended)
-            out, balance = self.mlp(written(normed))
-            branch = Branch(out)
-        return Sum(x, branch) if leave_sum else x + branch.values, balance
+            stream, normed = self.mlp_norm(stream, branch=attended)
+            (out, balance), handover = self.mlp(written(normed)), None
+        assert out is not None
+        if not isinstance(x, Residual):
+            return stream + out, balance
+        if handover is None:
+            return Residual(stream + out), balance
+        if self.recomputed:  # the next block would keep both terms of the sum
+            return Residual(stream + out, Branch(None, handover)), balance
+        return Residual(stream, Branch(out, handover)), balance
 
 
 class Decoder(Model):
@@ -129,13 +141,13 @@ class Decoder(Model):
 
     def _hidden(self, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
         table = self.embedding.float() if tokens.is_cpu else self.embedding  # a CPU sums gradients in its dtype
-        x: Tensor | Sum = F.embedding(tokens, table).to(self.dtype)
+        x = Residual(F.embedding(tokens, table).to(self.dtype))
         rotary = self.rotary[:, : tokens.shape[1]]
         balances = []
         for block in self.blocks:
-            if self.control.recompute and torch.is_grad_enabled():  # which would keep both terms of a sum
+            if self.control.recompute and torch.is_grad_enabled():
                 x, balance = checkpoint(block, x, rotary, use_reentrant=False, preserve_rng_state=False)
             else:
-                x, balance = block(x, rotary, leave_sum=self.norm.stash.backend.name == "native")
+                x, balance = block(x, rotary)
             balances += [] if balance is None else [balance]
-        return written(self.norm(x)[1]), balances
+        return written(self.norm(x.stream, branch=x.branch)[1]), balances

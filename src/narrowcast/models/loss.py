@@ -16,7 +16,7 @@ from narrowcast.quant.quantized import Quantized
 
 # How many logits a chunk should have: what stays near a CPU's caches, and what keeps a GPU's matmuls large.
 LOGITS_ON_CPU, LOGITS_ON_GPU = 2**22, 2**28
-FEWEST_TOKENS_ON_CPU, FEWEST_TOKENS_ON_GPU = 128, 2048
+FEWEST_TOKENS_ON_CPU, FEWEST_TOKENS_ON_GPU = 64, 2048
 
 
 def head_loss(head: SiteGroup, hidden: Tensor, targets: Tensor, loss_scale: float = 1.0) -> Tensor:

@@ -6,7 +6,7 @@ from narrowcast.models.projections import Blueprint, Slot
 from narrowcast.nn.binding import FusedCast
 from narrowcast.nn.deferred import Deferred
 from narrowcast.nn.linear import Branch
-from narrowcast.nn.norms import Sum, rms_norm, split_heads
+from narrowcast.nn.norms import rms_norm, split_heads
 
 
 class Norm(nn.Module):
@@ -16,9 +16,11 @@ class Norm(nn.Module):
         self.weight = blueprint.parameter(blueprint.shape.width, wide=True)
         self.stash = blueprint.stash()
 
-    def forward(self, x: Tensor | Sum, reader: FusedCast | None = None) -> tuple[Tensor, Deferred]:
+    def forward(
+        self, x: Tensor, *, branch: Branch | None = None, reader: FusedCast | None = None
+    ) -> tuple[Tensor, Deferred]:
         """The residual stream to go on with, and its norm."""
-        return rms_norm(x, self.weight, self.eps, self.stash, reader)
+        return rms_norm(x, self.weight, self.eps, self.stash, branch, reader)
 
     def slots(self) -> dict[str, Slot]:
         return {f"{self.name}.weight": Slot(self.weight)}
@@ -34,6 +36,7 @@ class HeadNorms(nn.Module):
         self.stash = blueprint.stash()
 
     def forward(self, qkv: Branch, rotary: Tensor) -> tuple[Deferred, Deferred, Tensor]:
+        assert qkv.values is not None
         shape = self.shape
         heads = qkv.values.view(*qkv.values.shape[:2], -1, shape.head_dim)
         return split_heads(

@@ -45,7 +45,8 @@ class Handover(NamedTuple):
 class Branch(NamedTuple):
     """A layer's output, for a reader that can cast its gradient."""
 
-    values: Tensor
+    values: Tensor | None
+    """None once it has been added to the residual stream."""
     handover: Handover | None = None
 
 

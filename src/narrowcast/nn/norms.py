@@ -1,6 +1,6 @@
 """RMSNorm, and QK-norm with RoPE. Their forward passes are left to whoever reads them, or do the reader's cast."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,29 +13,27 @@ from narrowcast.nn.stash import Stash
 from narrowcast.opaque import function_output
 
 
-class Sum(NamedTuple):
-    """The residual stream plus a branch, left for the next norm to add."""
-
-    stream: Tensor
-    branch: Branch
-
-
 def rms_norm(
-    x: Tensor | Sum, gain: Tensor, eps: float, stash: Stash, reader: FusedCast | None = None
+    stream: Tensor,
+    gain: Tensor,
+    eps: float,
+    stash: Stash,
+    branch: Branch | None = None,
+    reader: FusedCast | None = None,
 ) -> tuple[Tensor, Deferred]:
-    """The residual stream, and its norm: already cast, if its only reader has lent its cast.
+    """The residual stream with `branch` added, and its norm: already cast, if its only reader has lent its cast.
 
-    A branch that is added to this stream has its gradient summed in the norm's own kernel.
+    A later branch that is added to this stream has its gradient summed in the norm's own kernel.
     """
-    stream, (branch, handover) = (x.stream, x.branch) if isinstance(x, Sum) else (x, (None, None))
+    added, handover = branch or (None, None)
     formula: Formula
     if reader is None:
-        total = stream if branch is None else stream + branch
+        total = stream if added is None else stream + added
         formula = Normed(_rows(total), gain.detach(), eps)
     else:
-        normed, added = Normed(_rows(stream), gain.detach(), eps), None if branch is None else _rows(branch)
-        values, formula = reader.backend.norm_cast(normed, added, reader.cast, reader.delayed)
-        total = stream if branch is None else _Added.apply(stream, branch, values.view(stream.shape))
+        normed, rows = Normed(_rows(stream), gain.detach(), eps), None if added is None else _rows(added)
+        values, formula = reader.backend.norm_cast(normed, rows, reader.cast, reader.delayed)
+        total = stream if added is None else _Added.apply(stream, added, values.view(stream.shape))
     residual, stand_in = _Norm.apply(total, gain, eps, stash, torch.is_grad_enabled(), *_spread(handover))
     return residual, Deferred(stand_in, formula, stash.backend)
 

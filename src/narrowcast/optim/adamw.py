@@ -52,18 +52,12 @@ class AdamW(Optimizer):
         super().add_param_group(param_group)
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], float] | None = None, *, recasts: Mapping[Tensor, Recast] | None = None
+    ) -> float | None:
+        """`recasts` is the trainer's: every matrix then goes to our own kernel, which rewrites these cached casts."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._step(None)
-        return loss
-
-    @torch.no_grad()
-    def step_and_cast(self, recasts: Mapping[Tensor, Recast]) -> None:
-        """`step`, with every matrix updated by narrowcast's own kernel, which also rewrites these cached casts."""
-        self._step(recasts)
-
-    def _step(self, recasts: Mapping[Tensor, Recast] | None) -> None:
         everything = ((p, group) for group in self.param_groups for p in group["params"])
         due = [(place, p, group) for place, (p, group) in enumerate(everything) if p.grad is not None]
         for _, p, group in due:  # so that a refusal comes before any change
@@ -77,6 +71,7 @@ class AdamW(Optimizer):
                     own.append((place, p))
             self._step_stock(stock, group)
             self._step_own(own, group, recasts or {})
+        return loss
 
     def moments(self, p: Tensor) -> tuple[Moment, Moment]:
         """A parameter's first and second moment as stored. Their `read()` gives the values, of this rank's shard."""

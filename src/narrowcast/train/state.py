@@ -142,7 +142,7 @@ class TrainState:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         if self._own_kernels:
-            self.model.precision.commit_with(self.optimizer.step_and_cast, finite)
+            self.model.precision.commit_with(lambda recasts: self.optimizer.step(recasts=recasts), finite)
         else:
             self.optimizer.step()
             self.model.precision.commit(finite)

@@ -134,7 +134,7 @@ def norm_cast(
     x, (height, width) = x.contiguous(), x.shape
     total = x.new_empty(0 if branch is None else x.shape)
     summing = (None, None) if branch is None else (branch.contiguous(), total)
-    strip = _strip_for("norm and cast" if branch is None else "sum, norm and cast", x, frozen)
+    strip = _strip_for("norm and cast", x, frozen)  # one choice with a branch or without, so one rounding
     if strip is None:
         lengths = x.new_empty(height, dtype=torch.float32)
         span = min(triton.next_power_of_2(int(width)), _ROW_SPAN)
