@@ -10,15 +10,15 @@ BF16 = {"linear": "bf16", "attention": "flash"}
 
 # The most launches that a step may make: kernels, cuBLAS's and cuDNN's calls, copies and replays.
 BUDGETS = {
-    "swift": (730, {"body": "swift", "cuda_graphs": False}),
-    "edge": (735, {"body": "edge", "cuda_graphs": False}),
-    "ai": (1387, {"body": "ai", "cuda_graphs": False}),
-    "moe": (2278, {"body": "moe", "cuda_graphs": False}),
-    "ai in BF16": (1003, {"body": "ai", "cuda_graphs": False} | BF16),
-    "swift graphed": (75, {"body": "swift", "cuda_graphs": True}),
-    "edge graphed": (112, {"body": "edge", "cuda_graphs": True}),
-    "ai graphed": (752, {"body": "ai", "cuda_graphs": True}),
-    "moe graphed": (841, {"body": "moe", "cuda_graphs": True}),
+    "swift": (356, {"body": "swift", "cuda_graphs": False}),
+    "edge": (489, {"body": "edge", "cuda_graphs": False}),
+    "ai": (840, {"body": "ai", "cuda_graphs": False}),
+    "moe": (1873, {"body": "moe", "cuda_graphs": False}),
+    "ai in BF16": (744, {"body": "ai", "cuda_graphs": False} | BF16),
+    "swift graphed": (71, {"body": "swift", "cuda_graphs": True}),
+    "edge graphed": (96, {"body": "edge", "cuda_graphs": True}),
+    "ai graphed": (330, {"body": "ai", "cuda_graphs": True}),
+    "moe graphed": (378, {"body": "moe", "cuda_graphs": True}),
 }
 
 
