@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection, wait
 from narrowcast.measure.checkup.report import Outcome, Status
 
 Task = Callable[[], Outcome]
+_SECONDS_TO_EXIT = 10
 
 
 class Worker:
@@ -19,17 +20,20 @@ class Worker:
 
     def __init__(self) -> None:
         self._process: multiprocessing.process.BaseProcess | None = None
+        self._busy = False
 
     def run(self, task: Task, deadline: float) -> Outcome:
         process = self._process or self._start()
+        self._busy = True
         try:
             self._pipe.send(task)
             if self._pipe.poll(max(deadline - time.monotonic(), 0)):
                 outcome: Outcome = self._pipe.recv()
+                self._busy = False
             else:
                 outcome = Outcome(Status.OUT_OF_TIME)
         except (EOFError, ConnectionError):
-            process.join(timeout=10)
+            process.join(_SECONDS_TO_EXIT)
             code = process.exitcode or 0
             cause = signal.Signals(-code).name if code < 0 else f"status {code}"
             outcome = Outcome(Status.FAILED, f"Its process ended with {cause}.")
@@ -38,10 +42,12 @@ class Worker:
         return outcome
 
     def stop(self) -> None:
+        """An idle process ends by itself once its pipe closes, and tidies up as it goes."""
         if self._process is not None:
+            self._pipe.close()
+            self._process.join(0 if self._busy else _SECONDS_TO_EXIT)
             self._process.kill()
             self._process.join()
-            self._pipe.close()
             self._process = None
 
     def _start(self) -> multiprocessing.process.BaseProcess:
