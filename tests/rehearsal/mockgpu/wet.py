@@ -29,7 +29,7 @@ def on_host(x):
     if isinstance(x, torch.device) and x.type == "cuda":
         return torch.device("cpu")
     if isinstance(x, torch.Generator) and x.device.type == "cuda":
-        return torch.Generator().manual_seed(x.initial_seed())
+        return torch.Generator().manual_seed(hash((x.initial_seed(), x.get_offset())))  # each draw moves the offset
     if not (isinstance(x, torch.Tensor) and x.is_cuda):
         return x
     storage = x.untyped_storage()
@@ -124,7 +124,10 @@ def _interpret_triton():
     interpret = GridExecutor.__call__
 
     def launch(self, *arguments, **options):
-        devices = {x.device for x in (*arguments, *options.values()) if isinstance(x, torch.Tensor)}
+        tensors = [x for x in (*arguments, *options.values()) if isinstance(x, torch.Tensor)]
+        freed = [x.shape for x in tensors if x.numel() and not x.untyped_storage().nbytes()]
+        assert not freed, f"{self.fn.__name__} was given tensors whose memory has been freed: {freed}"
+        devices = {x.device for x in tensors}
         assert [device.type for device in devices] == ["cuda"], f"{self.fn.__name__} was given tensors on {devices}"
         with _disable_current_modes():
             host_arguments = [on_host(x) for x in arguments]
