@@ -1,17 +1,15 @@
 import dataclasses
-from types import SimpleNamespace
 
 import pytest
 import torch
 from support import small
 
 from narrowcast.contract.bodies import BODIES
-from narrowcast.contract.memory import check_fits, estimate_memory, head_chunk
+from narrowcast.contract.memory import check_fits, estimate_memory
 from narrowcast.errors import InputError
 from narrowcast.hardware import TARGETS
 from narrowcast.measure.ablate.footprint import _Allocations, stored_bytes
 from narrowcast.measure.synthetic import synthetic_contract
-from narrowcast.models import loss
 from narrowcast.train import launch
 from narrowcast.train.state import TrainState
 
@@ -70,13 +68,6 @@ def test_gradients_and_activations_add_up_only_under_accumulation():
     once, twice = (estimate_memory(on_an_h100(body="ai", accumulation=n)) for n in (1, 2))
     assert once.total < once.state + once.cached_weights + once.activations < twice.total
     assert twice.total - once.total == pytest.approx(once.gradients, rel=0.1)
-
-
-@pytest.mark.parametrize("device", ["cpu", "meta"])
-@pytest.mark.parametrize("vocab", [256, 32_768, 50_257, 151_669])
-def test_the_estimate_knows_the_heads_chunks(vocab, device):
-    head, tokens = SimpleNamespace(weight=range(vocab)), torch.empty(2**21, device=device)
-    assert len(loss._chunks(head, tokens, tokens)[0][0]) == head_chunk(vocab, on_cpu=device == "cpu")
 
 
 def test_a_run_is_refused_only_beyond_the_estimates_error():

@@ -145,7 +145,7 @@ def test_a_large_vocabulary_never_has_all_its_logits_at_once(monkeypatch):
     tokens = torch.from_numpy(small.batch(0, windows=4, sequence=128))
     with Largest() as chunked:
         found = gradients(model, tokens)
-    monkeypatch.setattr(loss, "LOGITS_ON_CPU", 2**40)
+    monkeypatch.setattr(loss, "head_chunk", lambda vocab, on_cpu: 2**40)
     with Largest() as whole:
         expected = gradients(model, tokens)
     assert chunked.elements <= 2**22 < whole.elements == 4 * 128 * 40_000

@@ -92,9 +92,7 @@ def test_gradients_add_up_in_the_matmuls(native, settings):
 
 @pytest.mark.parametrize("vocab", [256, 301])
 def test_the_head_in_chunks_is_cross_entropy(either, vocab, monkeypatch):
-    for name, value in {"LOGITS": 1, "FEWEST_TOKENS": 5}.items():
-        monkeypatch.setattr(loss, f"{name}_ON_CPU", value)
-        monkeypatch.setattr(loss, f"{name}_ON_GPU", value)
+    monkeypatch.setattr(loss, "head_chunk", lambda vocab, on_cpu: 5)
     head = Decoder(small.contract(either, **TINY, body="ai", linear="fp32", vocab=vocab)).head
     hidden = (30 * torch.randn(12, 40)).to(either.name).requires_grad_()
     targets = torch.tensor([0, vocab - 1, *range(100, 110)], device=either.name)
@@ -104,3 +102,5 @@ def test_the_head_in_chunks_is_cross_entropy(either, vocab, monkeypatch):
         assert value.item() == pytest.approx(expected.item(), rel=1e-6)
     grads = [torch.autograd.grad(3 * value, [hidden, head.weight]) for value in (found, expected)]
     torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-5)
+    loss.descend(loss.head_loss(head, hidden, targets, loss_scale=12.0))
+    torch.testing.assert_close((hidden.grad, head.weight.grad), grads[1], rtol=1e-4, atol=1e-5)

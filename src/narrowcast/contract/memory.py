@@ -22,7 +22,7 @@ TOLERANCE = 0.05
 
 # How many logits the head takes at once: what stays near a CPU's caches, and what keeps a GPU's matmuls large.
 _LOGITS_ON_CPU, _LOGITS_ON_GPU = 2**22, 2**28
-_FEWEST_TOKENS_ON_CPU, _FEWEST_TOKENS_ON_GPU = 128, 2048
+_FEWEST_TOKENS_ON_CPU, _FEWEST_TOKENS_ON_GPU = 64, 2048
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def as_text(contract: Contract) -> str:
             site_table(contract.sites, contract.precision.own),
             *(f"From stage {n}:\n{site_table(s, contract.precision.own)}" for n, s in contract.later_sites.items()),
             *too_small(_shaped(contract), contract.device),
-            f"Memory, by estimate: at least {estimate_memory(contract).total / 1e9:,.2f} GB.",
+            f"Memory, by estimate: {estimate_memory(contract).total / 1e9:,.2f} GB at its peak.",
             f"Attention: {contract.precision.attention}, {contract.attention_reason or contract.attention_backend}.",
         ]
     )

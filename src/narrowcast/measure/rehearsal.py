@@ -5,10 +5,12 @@ that ends has had no host sync.
 """
 
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 
 from narrowcast.backends import choices
+from narrowcast.backends.cuda import scaled
 from narrowcast.backends.cuda.launch import Launch, recorded_launches
 from narrowcast.backends.select import narrow_adamw
 from narrowcast.contract.bodies import BODIES
@@ -36,7 +38,12 @@ class Rehearsal:
 
     def run(self, device: Device) -> list[Launch]:
         contract = synthetic_contract({"size": "base", "layers": 1, "compile": False} | self.settings, device)
-        with recorded_launches() as launches, choices.asked() as questions:
+        # That matmul takes any layout, and torch 2.11 cannot run it on the meta device.
+        with (
+            patch.object(scaled, "accumulate_wide", lambda *_: None),
+            recorded_launches() as launches,
+            choices.asked() as questions,
+        ):
             model = Decoder(contract)
             _step(model)
             for layer in model.precision.layers:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from narrowcast.contract.contract import Contract
 from narrowcast.models.projections import Slot
 from narrowcast.models.tallies import tallies_of
+from narrowcast.nn.compiler import compile_counting
 from narrowcast.nn.precision import Precision
-from narrowcast.nn.tally import compile_counting
 from narrowcast.sites import Choice
 
 _GUARD_REASON = "the guard moved it"

@@ -5,18 +5,16 @@ it a fixed number of logits, the traffic would grow as the vocabulary squared.
 """
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from narrowcast.contract.memory import head_chunk
 from narrowcast.models.projections import SiteGroup
 from narrowcast.quant.quantized import Quantized
-
-# How many logits a chunk should have: what stays near a CPU's caches, and what keeps a GPU's matmuls large.
-LOGITS_ON_CPU, LOGITS_ON_GPU = 2**22, 2**28
-FEWEST_TOKENS_ON_CPU, FEWEST_TOKENS_ON_GPU = 64, 2048
 
 
 def head_loss(head: SiteGroup, hidden: Tensor, targets: Tensor, loss_scale: float = 1.0) -> Tensor:
@@ -32,6 +30,16 @@ def head_loss(head: SiteGroup, hidden: Tensor, targets: Tensor, loss_scale: floa
         logits = binding.multiply("output", x, weight, hidden.dtype, None)
         losses.append(binding.backend.cross_entropy(logits, wanted, len(head.weight), None))
     return torch.cat(losses).sum() * factor
+
+
+def descend(objective: Tensor) -> None:
+    """`objective.backward()`, from a 1 that the head knows by sight, and so need not multiply its gradients by."""
+    objective.backward(_one(objective.device))
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device)
 
 
 class _GradientsInForward(torch.autograd.Function):
@@ -63,14 +71,13 @@ class _GradientsInForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, weight_grad = ctx.saved_tensors
-        return hidden_grad * grad, weight_grad * grad, None, None, None
+        if grad is not _one(grad.device):
+            hidden_grad, weight_grad = hidden_grad * grad, weight_grad * grad
+        return hidden_grad, weight_grad, None, None, None
 
 
 def _chunks(head: SiteGroup, hidden: Tensor, targets: Tensor) -> list[tuple[Tensor, Tensor]]:
-    if hidden.is_cpu:
-        tokens = max(LOGITS_ON_CPU // len(head.weight), FEWEST_TOKENS_ON_CPU)
-    else:
-        tokens = max(LOGITS_ON_GPU // len(head.weight) // FEWEST_TOKENS_ON_GPU, 1) * FEWEST_TOKENS_ON_GPU
+    tokens = head_chunk(len(head.weight), on_cpu=hidden.is_cpu)
     return list(zip(hidden.detach().split(tokens), targets.split(tokens), strict=True))
 
 

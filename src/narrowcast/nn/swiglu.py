@@ -16,12 +16,13 @@ from narrowcast.opaque import function_output
 
 def gated_mlp(x: Activation, gate_up: Bound, down: Bound, training: bool, ends: Tensor | None, stash: Stash) -> Tensor:
     """down(SwiGLU(gate_up(x))). It is one node of autograd's graph, so SwiGLU's gradient is never written wide."""
-    return _apply(x, gate_up, down, training, ends, stash, None).values
+    out, _ = _apply(x, gate_up, down, training, ends, stash, None)
+    return out
 
 
 def gated_mlp_branch(x: Activation, gate_up: Bound, down: Bound, training: bool, stash: Stash) -> Branch:
     """A dense `gated_mlp`, whose gradient is handed over where the backend and the recipe allow."""
-    return _apply(x, gate_up, down, training, None, stash, down.binding.fused_cast("grad", training=training))
+    return Branch(*_apply(x, gate_up, down, training, None, stash, down.binding.fused_cast("grad", training=training)))
 
 
 def _apply(
@@ -32,14 +33,14 @@ def _apply(
     ends: Tensor | None,
     stash: Stash,
     fused: FusedCast | None,
-) -> Branch:
+) -> tuple[Tensor, Handover | None]:
     x, formula = parts(x)
     tokens = x.reshape(-1, x.shape[-1])
     first = Matmuls(gate_up.binding, tokens, x.requires_grad, gate_up.weight, training)
     second = Matmuls(down.binding, tokens, True, down.weight, training)
     weights = gate_up.weight, down.weight
     out, *stand_ins = _GatedMlp.apply(tokens, formula, *weights, ends, first, second, stash, fused is not None)
-    return Branch(out.view(x.shape), None if fused is None else Handover(fused, tuple(stand_ins)))
+    return out.view(x.shape), None if fused is None else Handover(fused, tuple(stand_ins))
 
 
 def swiglu(gate_up: Tensor, stash: Stash) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from narrowcast.backends.selfcheck import TOLERANCE
 from narrowcast.errors import CheckError, first_line
 from narrowcast.models.base import Model
+from narrowcast.models.loss import descend
 from narrowcast.models.tallies import tallies_of
 from narrowcast.nn.tally import Tally
 
@@ -69,7 +70,7 @@ class _Graph:
         def both_passes() -> Tensor:
             with model.precision.accumulating():
                 loss, objective = model(self._tokens, loss_scale=loss_scale)
-                objective.backward()
+                descend(objective)
             return loss.detach()
 
         self._lend_gradients()

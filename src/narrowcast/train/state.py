@@ -13,6 +13,7 @@ from narrowcast.backends.select import has_kernels
 from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Batch
 from narrowcast.models.base import Model
+from narrowcast.models.loss import descend
 from narrowcast.optim.adamw import MOMENTS, AdamW
 from narrowcast.quant.moments import Moment
 from narrowcast.quant.noise import key_for
@@ -122,7 +123,7 @@ class TrainState:
         """Add one microbatch's gradients, undivided: their amaxes then mean the same at every stage of the ramp."""
         with self.spread.microbatch(last):
             loss, objective = self.spread.forward(tokens, loss_scale=self.loss_scale)
-            objective.backward()
+            descend(objective)
         return loss.detach()
 
     def update(self, loss: Tensor, lr: float, accumulation: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,7 +18,7 @@ from narrowcast.backends.cuda.tiles import as_if_written, wide
 from narrowcast.quant.quantized import FP8_ALIGNMENT
 from narrowcast.quant.scaling import has_history
 
-_TILE_ELEMENTS = 4096
+_TILE_ELEMENTS = 8192
 _FEWEST_ROWS, _MOST_ROWS = 16, 64
 
 

@@ -31,7 +31,8 @@ class Strip(NamedTuple):
     warps: int
 
 
-_STRIPS = {"strips of 16": Strip(16, 256, 8), "strips of 32": Strip(32, 256, 16)}
+_STRIPS = {"strips of 32": Strip(32, 256, 16), "strips of 16": Strip(16, 256, 8)}
+"""32 rows fill a whole sector of memory with each transposed store, and 16 ask less of the cache."""
 _ROW_SPAN = 4096
 
 

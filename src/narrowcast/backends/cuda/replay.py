@@ -6,14 +6,17 @@ same tensors and launches the same binaries, with only the addresses changed.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import wraps
+from inspect import signature
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from narrowcast.backends import choices
 from narrowcast.backends.cuda.launch import Launch, is_recording, recorded_launches
@@ -32,13 +35,16 @@ _ALIGNMENT = 16
 def kernel_op(name: str, mutates: tuple[str, ...] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`opaque`, for a function that launches kernels, and whose first argument is a tensor.
 
-    What it launches may depend on its arguments' layouts, on `choices` and on `has_history`, and on nothing else.
+    What it launches may depend on its arguments' layouts, on `choices`, and on `has_history` of the argument named
+    `frozen`, and on nothing else.
     """
     return lambda function: opaque(name, mutates, shapes=function)(replayed(function))
 
 
 def replayed(function: Callable[P, R]) -> Callable[P, R]:
     plans: dict[tuple[Any, ...], Plan | None] = {}
+    names = list(signature(function).parameters)
+    frozen = names.index("frozen") if "frozen" in names else None
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -46,7 +52,11 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         device = first.get_device() if type(first) is Tensor else -1
         if kwargs or device < 0 or device != torch._C._cuda_getDevice() or is_recording():
             return function(*args, **kwargs)
-        key = tuple([_layout(x) if isinstance(x, Tensor) else x for x in args])
+        layouts = [
+            (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % _ALIGNMENT) if isinstance(x, Tensor) else x
+            for x in args
+        ]
+        key = (frozen is not None and has_history(args[frozen]), *layouts)
         plan = plans.get(key)
         if plan is not None and plan.is_current():
             return plan.run(args, device)
@@ -58,10 +68,6 @@ def replayed(function: Callable[P, R]) -> Callable[P, R]:
         return result
 
     return call
-
-
-def _layout(x: Tensor) -> tuple[Any, ...]:
-    return x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % _ALIGNMENT, has_history(x)
 
 
 class _Watch(TorchDispatchMode):
@@ -90,6 +96,8 @@ class _Call:
     arguments: list[Any]
     addresses: list[tuple[int, int, int]]
     """For each: its place in `arguments`, the number of the tensor that it lies in, and its offset in bytes."""
+    descriptors: list[tuple[int, int, int]]
+    """The same for the tensor descriptors, with offsets in elements."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +140,10 @@ class Plan:
             binary, arguments = call.binary, call.arguments.copy()
             for place, number, offset in call.addresses:
                 arguments[place] = tensors[number].data_ptr() + offset
+            for place, number, offset in call.descriptors:
+                owner = tensors[number]
+                base = owner.as_strided((1,), (1,), owner.storage_offset() + offset) if offset else owner
+                arguments[place] = _based_on(arguments[place], base)
             binary.run(*call.grid, stream, binary.function, binary.packed_metadata, None, None, None, *arguments)
         if isinstance(self.returned, tuple):
             return tuple([made[number] for number in self.returned])
@@ -143,17 +155,31 @@ def _call_of(launch: Launch, tensors: Sequence[Any]) -> _Call | None:
         return None
     constants = launch.kernel.params[len(launch.arguments) :]
     arguments = [*launch.arguments, *(launch.options.get(p.name, p.default) for p in constants)]
-    addresses = []
-    for place, x in enumerate(arguments):
-        if isinstance(x, Tensor):
-            owners = [number for number, other in enumerate(tensors) if other is x] or _sharing(x, tensors)
-            if len(owners) != 1:
-                return None
-            addresses.append((place, owners[0], x.data_ptr() - tensors[owners[0]].data_ptr()))
-            arguments[place] = None
-        elif not isinstance(x, int | float | str | None):  # such as a tensor descriptor, which holds an address
+    addresses, descriptors = [], []
+    for place, given in enumerate(arguments):
+        if isinstance(given, int | float | str | None):
+            continue
+        x = given.base if isinstance(given, TensorDescriptor) else given
+        if not isinstance(x, Tensor):  # it might hold an address
             return None
-    return _Call(launch.binary, (*launch.grid, 1, 1)[:3], arguments, addresses)
+        owners = [number for number, other in enumerate(tensors) if other is x] or _sharing(x, tensors)
+        if len(owners) != 1 or (x is not given and x.dtype != tensors[owners[0]].dtype):
+            return None
+        offset = x.data_ptr() - tensors[owners[0]].data_ptr()
+        if x is given:
+            addresses.append((place, owners[0], offset))
+            arguments[place] = None
+        else:
+            descriptors.append((place, owners[0], offset // x.element_size()))
+            arguments[place] = _based_on(given, None)
+    return _Call(launch.binary, (*launch.grid, 1, 1)[:3], arguments, addresses, descriptors)
+
+
+def _based_on(descriptor: TensorDescriptor, base: Tensor | None) -> TensorDescriptor:
+    """A descriptor has its own shape and strides, and takes only an address from its base."""
+    moved = copy(descriptor)
+    moved.base = base
+    return moved
 
 
 def _sharing(x: Tensor, tensors: Sequence[Any]) -> list[int]:
