@@ -42,6 +42,10 @@ class FusedCast:
 
 
 class Binding:
+    gradient: Tensor | None = None
+    """While this is set, the weight's gradient is added to it in the matmul, and autograd is given none."""
+    _recast: Recast | None = None
+
     def __init__(
         self, sites: Sequence[Site], recipe: Recipe, weight: Tensor, device: Device, cache_weight: bool
     ) -> None:
@@ -55,8 +59,6 @@ class Binding:
         """Whether FSDP gathers the weight for each pass. Then no cast of it may be kept."""
         self.gathered_under: Delayed | None = None
         """The scale that it was gathered under, if in FP8."""
-        self.gradient: Tensor | None = None
-        """While this is set, the weight's gradient is added to it in the matmul, and autograd is given none."""
         self._cached: BothWays | None = None
         self._cached_from = (0, 0)
         self.switch(sites, recipe, weight, device)
@@ -140,6 +142,12 @@ class Binding:
 
     def recast_in_update(self, weight: Tensor, *, assume_history: bool) -> Recast | None:
         """How the optimizer's kernel can rewrite the cache, if it can. `adopt_recast` must follow the update."""
+        recast = self._recast = self._recast or self._recast_of(weight)
+        if recast is None or recast.delayed is None or assume_history or has_history(recast.delayed.frozen):
+            return recast
+        return None
+
+    def _recast_of(self, weight: Tensor) -> Recast | None:
         rows, columns = self._cached or (None, None)
         if rows is None or columns is None or rows.cast != columns.cast or rows.data.dtype == weight.dtype:
             return None
@@ -147,10 +155,9 @@ class Binding:
             return None
         if not rows.cast.element.narrow:  # its columns are a view of its rows
             return Recast(rows, None, None)
-        scaler = self.scalers.get("weight")
-        if scaler is None or not self.backend.fuses(self.recipe.weight):
+        if "weight" not in self.scalers or not self.backend.fuses(self.recipe.weight):
             return None
-        return Recast(rows, columns, scaler.view(True)) if assume_history or has_history(scaler.frozen) else None
+        return Recast(rows, columns, self.scalers["weight"].view(learning=True))
 
     def adopt_recast(self, weight: Tensor) -> None:
         self._cached_from = _revision(weight)
@@ -175,11 +182,16 @@ class Binding:
         return self.streams[name].key if name in self.streams else None
 
     @property
+    def casts(self) -> BothWays | None:
+        """The cache. It is the same object for as long as it is in the same memory."""
+        return self._cached
+
+    @property
     def cached(self) -> list[Tensor]:
         return [x for q in self._cached or () if q is not None for x in q.tensors if x is not None]
 
     def forget_weight(self) -> None:
-        self._cached, self._cached_from = None, (0, -1)
+        self._cached, self._cached_from, self._recast = None, (0, -1), None
 
     def multiply(
         self,

@@ -58,7 +58,7 @@ def _lift_counts(graph: GraphModule, inputs: list[Tensor]) -> Callable[..., Any]
 
 def _add(tallies: Sequence[Tally], marks: Sequence[tuple[int, str, int]]) -> None:
     for place, label, calls in marks:
-        tallies[place].counts[label] += calls
+        tallies[place].add_directly(label, calls)
 
 
 def _graphs_in(graph: GraphModule) -> list[GraphModule]:

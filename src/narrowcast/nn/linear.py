@@ -115,7 +115,7 @@ class Matmuls:
         dtype = DTYPES[self.binding.recipe.grad.rows.element.name]
         by_rows = out.new_empty_strided((height, width), (0, 0), dtype=dtype)
         by_columns = out.new_empty_strided((width, height), (0, 0), dtype=dtype)
-        return by_rows, by_columns, out.new_empty((), dtype=torch.float32)
+        return by_rows, by_columns, out.new_empty_strided((), (), dtype=torch.float32)
 
     def handed_over(self, grad: Tensor, tensors: Sequence[Tensor]) -> Precast:
         """The cast of `grad`, from the gradients of the stand-ins."""

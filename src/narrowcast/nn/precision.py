@@ -231,11 +231,12 @@ class Precision:
         """All amaxes in one collective. Its size is fixed, so it does not matter which layers a rank has run."""
         if not (parts := [*pending, *weights]):
             return torch.empty(0), ()
-        amaxes = torch.cat([part.to(parts[0].device) for part in parts])
+        device = parts[0].device
+        amaxes = torch.cat([part.to(device) for part in parts])
         if len(amaxes) and self.group != "local" and dist.is_available() and dist.is_initialized():
             amaxes = amaxes.nan_to_num(torch.inf, torch.inf)  # a collective's max may drop a NaN
             dist.all_reduce(amaxes, dist.ReduceOp.MAX, self.group)
-        joined, *each = amaxes.split([sum(map(len, pending)), *map(len, weights)])
+        joined, *each = amaxes.split([sum(map(Tensor.numel, pending)), *map(len, weights)])
         return joined, each
 
     def _recast(self, weight_amaxes: Sequence[Tensor]) -> None:

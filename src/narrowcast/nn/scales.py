@@ -42,6 +42,8 @@ class Histories:
 
     def __init__(self, scalers: Mapping[str, Scaler], earlier: "Histories | None" = None) -> None:
         self._scalers = dict(scalers)
+        self.known = 0
+        """How many of them the kernels have been told have a history."""
         self._sizes = [len(scaler.frozen) for scaler in scalers.values()]
         largest = [scaler.element.max for scaler in scalers.values() for _ in range(len(scaler.frozen))]
         self._largest = torch.tensor(largest, dtype=torch.float32, device="cpu")
@@ -52,7 +54,7 @@ class Histories:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copied together with its model, it gives the copy's scalers their scales back."""
-        vars(self).update(state)
+        vars(self).update(state, known=0)
         if self._scalers:
             self._begin_step()
 
@@ -70,19 +72,15 @@ class Histories:
         self._table = torch.where((sound & (amaxes > 0))[:, None], advanced, self._table)
         self._begin_step()
 
-    @property
-    def known(self) -> int:
-        """How many scalers the host knows to have a history."""
-        return sum(has_history(scaler.frozen) for scaler in self._scalers.values())
-
     def note_histories(self) -> None:
         """Tell the kernels which scalers have a history. Until all do, this waits for the device."""
-        unknown = [scaler.frozen for scaler in self._scalers.values() if not has_history(scaler.frozen)]
-        if not unknown:
+        if self.known == len(self._scalers):
             return
-        positive = iter((torch.cat(unknown) > 0).tolist())
-        for frozen in unknown:
-            mark_history(frozen, known=all(list(islice(positive, len(frozen)))))
+        frozen = [scaler.frozen for scaler in self._scalers.values()]
+        positive = iter((torch.cat(frozen) > 0).tolist())
+        for scales in frozen:
+            mark_history(scales, known=all(list(islice(positive, len(scales)))))
+        self.known = sum(map(has_history, frozen))
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: rows.clone() for name, rows in zip(self._scalers, self._table.split(self._sizes), strict=False)}
@@ -98,6 +96,7 @@ class Histories:
             rows = state[name]
             if not isinstance(rows, Tensor) or rows.shape != (size, HISTORY_LENGTH) or not rows.isfinite().all():
                 raise InputError(f"The history {name!r} should be a finite tensor of shape {size}×{HISTORY_LENGTH}.")
+        self.known = 0
         for scaler in self._scalers.values():
             mark_history(scaler.frozen, known=False)
         if self._scalers:
@@ -108,7 +107,7 @@ class Histories:
         peaks = self._table.amax(dim=1)
         scales = torch.where(peaks > 0, scale_for(peaks, self._largest), 0.0)
         torch._foreach_copy_([scaler.frozen for scaler in self._scalers.values()], scales.split(self._sizes))
-        torch._foreach_zero_([scaler.pending for scaler in self._scalers.values()])
+        torch._foreach_zero_(self.pending())
 
 
 def _moved(x: Tensor, device: torch.device) -> Tensor:

@@ -32,19 +32,23 @@ MARK = torch.fx.node.has_side_effect(torch.ops.narrowcast.mark.default)
 class Tally:
     """Calls by label."""
 
+    place: str | None = None
+    """Its number among its block's, if `compile_counting` has that block. The compiler leaves a string as it is."""
+
     def __init__(self) -> None:
-        self.counts, self._compiled = Counter[str](), torch.zeros(_CAPACITY, dtype=torch.int64, device="cpu")
-        self.place: str | None = None
-        """Its number among its block's, if `compile_counting` has that block. The compiler leaves a string as it is."""
+        self._eager, self._compiled = Counter[str](), torch.zeros(_CAPACITY, dtype=torch.int64, device="cpu")
 
     def add(self, label: str, calls: int = 1) -> None:
         if not torch.compiler.is_compiling():
-            self.counts[label] += calls
+            self.add_directly(label, calls)
         elif self.place is None:
             _count(self._compiled, label, calls)
         else:
             _mark(self.place, label, calls)
 
+    def add_directly(self, label: str, calls: int) -> None:
+        self._eager[label] += calls
+
     def read(self) -> dict[str, int]:
         compiled = Counter(dict(zip(_POSITIONS, self._compiled[: len(_POSITIONS)].tolist(), strict=True)))
-        return dict(self.counts + compiled)
+        return dict(self._eager + compiled)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from narrowcast.backends.interface import BothWays
 from narrowcast.backends.selfcheck import TOLERANCE
 from narrowcast.errors import CheckError, first_line
 from narrowcast.models.base import Model
@@ -76,7 +77,7 @@ class _Graph:
         self._lend_gradients()
         capturer = Capturer()
         self._expected: Tensor | None = self._outcome(capturer.warm_up(both_passes))
-        self._weights, before = _cached_weights(model), _calls(model)
+        self._weights, before = [layer.binding.casts for layer in model.precision.layers], _calls(model)
         try:
             self._replay, self._loss = capturer.capture(both_passes)
         except torch.OutOfMemoryError:
@@ -93,9 +94,7 @@ class _Graph:
     def run(self, tokens: Tensor) -> Tensor:
         if self._parameters[0].grad is None:  # a step begins
             self._lend_gradients()
-            pairs = zip(self._weights, _cached_weights(self._model), strict=True)
-            if stale := [(old, new) for old, new in pairs if old.data_ptr() != new.data_ptr()]:
-                torch._foreach_copy_([old for old, _ in stale], [new for _, new in stale])
+            self._bring_weights()
         self._tokens.copy_(tokens)
         self._replay()
         self._count(1)
@@ -103,6 +102,18 @@ class _Graph:
             self._check(self._expected)
             self._expected = None
         return self._loss.clone()
+
+    def _bring_weights(self) -> None:
+        """Those that the optimizer has recast in place are there already."""
+        stale = [
+            (old, new)
+            for before, layer in zip(self._weights, self._model.precision.layers, strict=True)
+            if before is not layer.binding.casts
+            for old, new in zip(_as_bytes(before), _as_bytes(layer.binding.casts), strict=True)
+            if old.data_ptr() != new.data_ptr()
+        ]
+        if stale:
+            torch._foreach_copy_([old for old, _ in stale], [new for _, new in stale])
 
     def _lend_gradients(self) -> None:
         torch._foreach_zero_(self._grads)
@@ -126,9 +137,9 @@ class _Graph:
             )
 
 
-def _cached_weights(model: Model) -> list[Tensor]:
-    """As bytes, which one kernel copies whatever their formats. Two orientations may share theirs."""
-    storages = dict.fromkeys(x.untyped_storage() for layer in model.precision.layers for x in layer.binding.cached)
+def _as_bytes(casts: BothWays | None) -> list[Tensor]:
+    """A cached weight as bytes, which one kernel copies whatever their formats. Two orientations may share theirs."""
+    storages = dict.fromkeys(x.untyped_storage() for q in casts or () if q for x in q.tensors if x is not None)
     return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage in storages]
 
 

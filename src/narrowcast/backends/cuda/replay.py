@@ -183,6 +183,7 @@ def _based_on(descriptor: TensorDescriptor, base: Tensor | None) -> TensorDescri
 
 
 def _sharing(x: Tensor, tensors: Sequence[Any]) -> list[int]:
-    """The numbers of the tensors that share its storage."""
+    """Which tensors it may be a view of. Of several, such as Q, K and V, one that starts where it does."""
     storage = x.untyped_storage()
-    return [n for n, other in enumerate(tensors) if isinstance(other, Tensor) and other.untyped_storage() is storage]
+    sharing = [n for n, other in enumerate(tensors) if isinstance(other, Tensor) and other.untyped_storage() is storage]
+    return [number for number in sharing if tensors[number].data_ptr() == x.data_ptr()] or sharing
