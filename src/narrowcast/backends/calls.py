@@ -11,6 +11,7 @@ from torch import Tensor
 
 from narrowcast.backends.emulated import Emulated
 from narrowcast.casts import Cast
+from narrowcast.quant.quantized import Quantized
 
 METHODS = (
     "quantize", "restore", "matmul", "accumulate", "grouped_matmul", "flash_attention", "packed_attention", "evaluate",
@@ -93,8 +94,11 @@ def recorded_calls() -> Iterator[dict[str, Call]]:
             nonlocal inside
             if inside:  # one method by way of another
                 return method(backend, *arguments)
-            call = Call(backend, name, mapped(arguments, Tensor, _without_values, skip=_KEPT))
-            calls.setdefault(call.signature, call)
+            # Drawn at random, `widened` would no longer hold the same elements as `data`.
+            plain = mapped(arguments, Quantized, lambda q: replace(q, widened=None))
+            call = Call(backend, name, mapped(plain, Tensor, _without_values, skip=_KEPT))
+            if call.signature not in calls:  # copies, since FSDP frees a gain's memory after the pass
+                calls[call.signature] = replace(call, arguments=mapped(call.arguments, Tensor, _own_copy))
             inside = True
             try:
                 return method(backend, *arguments)
@@ -113,6 +117,10 @@ def recorded_calls() -> Iterator[dict[str, Call]]:
 def _without_values(x: Tensor) -> Tensor | Layout:
     """Indices, masks and narrow elements are kept, since random ones would not be valid."""
     return Layout.of(x) if x.is_floating_point() and x.element_size() > 1 else x
+
+
+def _own_copy(x: Tensor) -> Tensor:
+    return x.detach().clone() if x.ndim == 1 else x
 
 
 def _with_subclasses(kind: type[Emulated]) -> list[type[Emulated]]:
