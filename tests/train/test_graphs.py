@@ -40,7 +40,7 @@ def test_it_changes_no_bit_and_passes_the_audit(corpus, tmp_path, captures, sett
         done = small.train(corpus, tmp_path / name, *options, cuda_graphs=graphed, **settings)
         assert done.status == 0, done.err
     assert small.results(tmp_path / "graphed") == small.results(tmp_path / "plain")
-    assert len(captures) == count
+    assert len(captures) == 2 * count  # one for the first microbatch, and one for the others
 
 
 def test_each_replay_is_counted_and_a_new_loss_scale_is_captured_anew(captures):

@@ -59,8 +59,7 @@ def estimate_memory(contract: Contract) -> Memory:
     kept_block = stream if control.recompute else whole_block
     activations = model.layers * kept_block + stream
 
-    # Graphs and DDP keep buffers for the gradients.
-    lasting = control.cuda_graphs or (contract.ranks > 1 and not sharding)
+    lasting = contract.ranks > 1 and not sharding  # DDP keeps buffers for the gradients
     table = BYTES[adam.weights] * model.vocab * model.width / shards
     of_blocks = gradients - table * (1 if model.tied else 2)
     in_backward = whole_block + tokens * _backward_workspace(contract)

@@ -159,11 +159,12 @@ class Precision:
         self._streams.begin(self.commits)
 
     def restart_step(self) -> None:
-        """`rewind`, and forget the amaxes that this step has seen."""
-        for pending in self._histories.pending():
-            pending.zero_()
+        """`rewind`, and forget the amaxes of this step's inputs and gradients. The weights' still hold."""
+        for layer in self.layers:
+            for name, scaler in layer.binding.scalers.items():
+                if name != "weight":
+                    scaler.pending.zero_()
         self.rewind()
-        self.refresh()
 
     def refresh(self) -> None:
         """Cast cached weights again. Needed only after a change that narrowcast cannot see, such as through `.data`."""

@@ -1,11 +1,13 @@
 """A microbatch's forward and backward pass as one CUDA graph, for bodies so small that launching kernels is the cost.
 
 A graph repeats kernels on fixed addresses, and no Python. So the tokens and the cached weights are copied to where it
-reads them, the gradients are summed in buffers of its own, and the calls that it stands for are counted at each replay.
+reads them, the gradients are tensors of its own, and the calls that it stands for are counted at each replay. A step's
+first microbatch writes the gradients and the later ones add to them, as without graphs, so there may be two graphs.
 """
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +25,11 @@ _REMEDY = "Use --set cuda_graphs=false."
 
 
 class Capturer:
-    """One graph's, with a stream of its own: destroying a graph frees cuBLAS's workspace for all on its stream."""
+    """For graphs that share their memory and end together: ending one frees cuBLAS's workspace for its whole stream."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
 
     def warm_up(self, work: Work) -> Tensor:
         """An ordinary pass on that stream, as CUDA asks before a capture. Anything that compiles does so here."""
@@ -40,7 +43,7 @@ class Capturer:
         """What replays it, and the tensor that each replay fills. Nothing runs yet."""
         graph = torch.cuda.CUDAGraph()
         # A capture that fails does not leave its stream, so the outer context does.
-        with torch.cuda.stream(self._stream), torch.cuda.graph(graph, stream=self._stream):
+        with torch.cuda.stream(self._stream), torch.cuda.graph(graph, self._pool, self._stream):
             result = work()
         return graph.replay, result
 
@@ -52,56 +55,84 @@ class Graphed(nn.Module):
         super().__init__()
         self.model = model
         self._captured_for: object = None
-        self._graph: _Graph | None = None
+        self._graphs: _Graphs | None = None
 
     def forward(self, tokens: Tensor, loss_scale: float = 1.0) -> tuple[Tensor, Tensor]:
         # None of these changes within a step.
         conditions = (tokens.shape, loss_scale, self.model.entered, self.model.precision.known_histories)
-        if self._graph is None or conditions != self._captured_for:
-            self._graph = None  # so that its memory is free for the next
-            self._graph, self._captured_for = _Graph(self.model, tokens, loss_scale), conditions
-        return self._graph.run(tokens), torch.zeros((), device="cpu", requires_grad=True)
+        if self._graphs is None or conditions != self._captured_for:
+            self._graphs = None  # so that its memory is free for the next
+            self._graphs, self._captured_for = _Graphs(self.model, tokens, loss_scale), conditions
+        return self._graphs.run(tokens), torch.zeros((), device="cpu", requires_grad=True)
 
 
+@dataclass(frozen=True)
 class _Graph:
+    """One captured pass."""
+
+    replay: Callable[[], None]
+    loss: Tensor
+    calls: Counter[tuple[Tally, str]]
+
+    def count(self, times: int) -> None:
+        for (tally, label), calls in self.calls.items():
+            tally.add(label, times * calls)
+
+
+class _Graphs:
+    """Made at the start of a step. Their first replays must agree with ordinary passes."""
+
     def __init__(self, model: Model, tokens: Tensor, loss_scale: float) -> None:
-        self._model, self._tokens, self._parameters = model, tokens.clone(), list(model.parameters())
-        self._grads: list[Tensor] = [torch.zeros_like(p) for p in self._parameters]
+        self._model = model
+        self._tokens = tokens.clone()
+        self._loss_scale = loss_scale
+        self._parameters = list(model.parameters())
+        count, capturer = min(max(model.contract.schedule.accumulation), 2), Capturer()
+        expected = self._outcome([capturer.warm_up(self._both_passes) for _ in range(count)])
+        self._restart()
+        self._weights = [layer.binding.casts for layer in model.precision.layers]
+        self._graphs = [self._capture(capturer) for _ in range(count)]
+        self._grads = [p.grad for p in self._parameters]
+        self._check(expected)
+        self._restart()
 
-        def both_passes() -> Tensor:
-            with model.precision.accumulating():
-                loss, objective = model(self._tokens, loss_scale=loss_scale)
-                descend(objective)
-            return loss.detach()
+    def run(self, tokens: Tensor) -> Tensor:
+        self._tokens.copy_(tokens)
+        if self._parameters[0].grad is None:  # a step begins
+            graph = self._graphs[0]
+            self._bring_weights()
+            for parameter, grad in zip(self._parameters, self._grads, strict=True):
+                parameter.grad = grad
+        elif len(self._graphs) == 2:
+            graph = self._graphs[1]
+        else:  # a microbatch that the schedule did not foresee
+            return self._both_passes()
+        graph.replay()
+        graph.count(1)
+        return graph.loss.clone()
 
-        self._lend_gradients()
-        capturer = Capturer()
-        self._expected: Tensor | None = self._outcome(capturer.warm_up(both_passes))
-        self._weights, before = [layer.binding.casts for layer in model.precision.layers], _calls(model)
+    def _both_passes(self) -> Tensor:
+        with self._model.precision.accumulating():
+            loss, objective = self._model(self._tokens, loss_scale=self._loss_scale)
+            descend(objective)
+        return loss.detach()
+
+    def _capture(self, capturer: Capturer) -> _Graph:
+        before = _calls(self._model)
         try:
-            self._replay, self._loss = capturer.capture(both_passes)
+            replay, loss = capturer.capture(self._both_passes)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             cause = error.__context__ if isinstance(error.__context__, Exception) else error  # ending it fails too
             raise CheckError(f"CUDA could not capture a pass: {first_line(cause)} {_REMEDY}") from None
-        self._calls = _calls(model) - before
-        self._count(-1)
-        # The warm-up's amaxes may stay, since the first replay will see the same ones.
-        model.precision.rewind()
-        model.zero_grad()
+        graph = _Graph(replay, loss, _calls(self._model) - before)
+        graph.count(-1)
+        return graph
 
-    def run(self, tokens: Tensor) -> Tensor:
-        if self._parameters[0].grad is None:  # a step begins
-            self._lend_gradients()
-            self._bring_weights()
-        self._tokens.copy_(tokens)
-        self._replay()
-        self._count(1)
-        if self._expected is not None:
-            self._check(self._expected)
-            self._expected = None
-        return self._loss.clone()
+    def _restart(self) -> None:
+        self._model.zero_grad()
+        self._model.precision.restart_step()
 
     def _bring_weights(self) -> None:
         """Those that the optimizer has recast in place are there already."""
@@ -115,21 +146,18 @@ class _Graph:
         if stale:
             torch._foreach_copy_([old for old, _ in stale], [new for _, new in stale])
 
-    def _lend_gradients(self) -> None:
-        torch._foreach_zero_(self._grads)
-        for parameter, grad in zip(self._parameters, self._grads, strict=True):
-            parameter.grad = grad
-
-    def _count(self, times: int) -> None:
-        for (tally, label), calls in self._calls.items():
-            tally.add(label, times * calls)
-
-    def _outcome(self, loss: Tensor) -> Tensor:
-        norm = torch.stack(torch._foreach_norm(self._grads, 2, torch.float32)).norm()
-        return torch.stack([loss, norm]).nan_to_num(torch.inf, torch.inf)
+    def _outcome(self, losses: list[Tensor]) -> Tensor:
+        grads = [p.grad for p in self._parameters if p.grad is not None]
+        norm = torch.stack(torch._foreach_norm(grads, 2, torch.float32)).norm()
+        return torch.stack([torch.stack(losses).mean(), norm]).nan_to_num(torch.inf, torch.inf)
 
     def _check(self, expected: Tensor) -> None:
-        found = self._outcome(self._loss)
+        losses = []
+        torch._foreach_zero_([grad for grad in self._grads if grad is not None])  # the warm-up may have lain there
+        for graph in self._graphs:
+            graph.replay()
+            losses.append(graph.loss.clone())
+        found = self._outcome(losses)
         if not torch.allclose(found, expected, rtol=TOLERANCE):
             raise CheckError(
                 f"The self-check of a CUDA graph failed: its loss and gradient norm are {found.tolist()}, and "

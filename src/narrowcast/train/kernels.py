@@ -41,13 +41,14 @@ def _passes(model: Model) -> None:
     model.training = False  # of the outermost module alone, which tells the audit that this is no training pass
     try:
         model(tokens)[1].backward()
-        if max(schedule.accumulation) > 1 or contract.control.cuda_graphs:
+        if max(schedule.accumulation) > 1:
             with precision.accumulating():
                 model(tokens)[1].backward()
     finally:
         model.training = True
         model.zero_grad()
     precision.restart_step()
+    precision.refresh()  # so that the weights' casts are among the calls
     for tally, earlier in before.items():
         for label, calls in (Counter(tally.read()) - earlier).items():
             tally.add(label, -calls)
