@@ -1,6 +1,6 @@
 """Element formats, as rows of data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from narrowcast.errors import one_of
 
@@ -12,7 +12,8 @@ class Format:
     name: str
     exponent_bits: int
     mantissa_bits: int
-    max: float
+    max: float = field(compare=False)
+    """It follows from the others. Comparing it would fail in a graph that is compiled with symbolic floats."""
     has_infinity: bool
 
     @property

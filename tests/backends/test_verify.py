@@ -7,6 +7,7 @@ from support import small
 import narrowcast as nc
 from narrowcast.backends import choices, emulated, verify
 from narrowcast.backends.cuda import adamw, backend, cast, norm_cast
+from narrowcast.backends.formulas import Rotated
 from narrowcast.backends.select import linear_backend
 from narrowcast.models.tallies import tallies_of
 from narrowcast.recipes import RECIPES
@@ -22,6 +23,7 @@ FIRST, SECOND, THIRD = cast._TILINGS
 def _nothing_known(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(choices, "made", {})
+    monkeypatch.setattr(choices, "_proven", {})
     monkeypatch.setattr(verify, "_passed", {})
 
 
@@ -80,6 +82,27 @@ def test_a_wrong_candidate_never_wins_even_from_the_cache(race, monkeypatch, cap
     verdict = race({FIRST: 3, SECOND: 1, THIRD: 2})
     assert (verdict.kernels, list(verdict.races[0].dropped)) == ({WORK: THIRD}, [SECOND])
     assert f"{SECOND!r} is left out" in capsys.readouterr().err
+
+
+def test_another_shape_does_not_fall_back_on_a_candidate_that_was_wrong(race, monkeypatch):
+    spoil(monkeypatch, FIRST)
+    race({SECOND: 2, THIRD: 1})
+    assert choices.choose("cast plain", (16, 128), {name: name for name in cast._TILINGS}) == THIRD
+
+
+def test_no_time_and_no_cache_decides_a_deterministic_run(race, monkeypatch):
+    race({FIRST: 3, SECOND: 1, THIRD: 2})
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert race({}).kernels == {WORK: FIRST}
+
+
+def test_large_trained_gains_raise_no_false_alarm(native):
+    x, gain = torch.zeros(1, 128, 1, 64, device=native.name).bfloat16(), torch.full((64,), 5.0, device=native.name)
+    rotated = Rotated(x, gain, 1e-6, torch.full((2, 128, 1, 32), 0.5**0.5, device=native.name))
+    kernels = linear_backend("native", FP8, native)
+    trials = verify.record(lambda: kernels.packed_attention(x, rotated, x, rotated, x))
+    (verdict,) = verify.settle(trials, x.device)
+    assert not any(race.dropped for race in verdict.races)
 
 
 def test_with_no_sound_candidate_the_run_stops(race, monkeypatch):

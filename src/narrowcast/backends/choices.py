@@ -16,6 +16,10 @@ Questions = dict[str, tuple[str, ...]]
 made: dict[str, str] = {}
 """This process's choices: the work, such as `cast plain 8192 3072`, and the name of the candidate that does it."""
 _listeners: list[Questions] = []
+_kernels: dict[str, str] = {}
+"""Which kernel each piece of work is for."""
+_proven: dict[str, str] = {}
+"""For each kernel, a candidate that has passed the self-check. It does the shapes that have had no race."""
 
 
 def choose(kernel: str, shape: tuple[object, ...], candidates: Mapping[str, T]) -> T:
@@ -28,7 +32,9 @@ def choose(kernel: str, shape: tuple[object, ...], candidates: Mapping[str, T]) 
 
 @torch.compiler.assume_constant_result
 def _chosen(kernel: str, shape: tuple[object, ...], names: tuple[str, ...]) -> str:
-    return ask(" ".join(map(str, (kernel, *shape))), names)
+    work = " ".join(map(str, (kernel, *shape)))
+    _kernels[work] = kernel
+    return ask(work, names)
 
 
 def ask(work: str, names: tuple[str, ...]) -> str:
@@ -41,7 +47,14 @@ def ask(work: str, names: tuple[str, ...]) -> str:
 def answer(work: str, names: tuple[str, ...]) -> str:
     """What `choose` says now."""
     name = made.get(work)
+    if name not in names:
+        name = _proven.get(_kernels[work])
     return name if name in names else names[0]
+
+
+def prove(work: str) -> None:
+    """Note that the choice for this work has passed the self-check."""
+    _proven[_kernels[work]] = made[work]
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowcast.backends.calls import Call, Layout, mapped
 from narrowcast.backends.emulated import Emulated, through_fp4
-from narrowcast.backends.formulas import Formula, Precast
+from narrowcast.backends.formulas import Formula, Precast, Rotated
 from narrowcast.casts import Cast
 from narrowcast.quant import moments
 from narrowcast.quant.quantized import Quantized
@@ -99,10 +99,15 @@ def _values(results: Any) -> list[Tensor]:
 
 def _attention_inputs(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> tuple[list[Any], list[Tensor], Tensor]:
     """The arguments, Q, K and V among them, and a gradient for the output."""
-    arguments = list(inputs())
+    arguments = list(mapped(inputs(), Rotated, _with_mild_gain))
     leaves = [arguments[n].requires_grad_() for n in ((0, 1, 2) if call.method == "flash_attention" else (0, 2, 4))]
     generator = torch.Generator(leaves[0].device).manual_seed(1)
     return arguments, leaves, leaves[2].new_empty(leaves[0].shape).normal_(generator=generator)
+
+
+def _with_mild_gain(rotated: Rotated) -> Rotated:
+    """Trained gains can make the softmax so sharp that kernels which are both right differ by over 1%."""
+    return replace(rotated, gain=torch.linspace(0.5, 1.25, len(rotated.gain), device=rotated.gain.device))
 
 
 def _attention(call: Call, inputs: Callable[[], tuple[Any, ...]]) -> Callable[[], Results]:

@@ -72,13 +72,16 @@ def record(work: Callable[[], object]) -> list[Trial]:
 
 
 def settle(trials: Iterable[Trial], device: torch.device) -> list[Verdict]:
-    """A choice that is made already, by a resumed run or in the cache, stands if it passes the check."""
-    cache = _cache_file(device)
-    known = _read(cache)
-    choices.made.update(known | choices.made)
+    """A choice that is made already, by a resumed run or in the cache, stands if it passes the check.
+
+    Where PyTorch is asked to be deterministic, no time and no cache decides: the first sound candidate is taken.
+    """
+    cache, racing = _cache_file(device), not torch.are_deterministic_algorithms_enabled()
+    if racing:
+        choices.made.update(_read(cache) | choices.made)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         verdicts = [_settle(trial) for trial in trials]
-    if won := {race.work: race.winner for verdict in verdicts for race in verdict.races}:
+    if racing and (won := {race.work: race.winner for verdict in verdicts for race in verdict.races}):
         with suppress(OSError):  # the next run will only have to race again
             cache.parent.mkdir(parents=True, exist_ok=True)
             write_document(cache, {"kernels": _read(cache) | won})
@@ -118,6 +121,8 @@ def _settle(trial: Trial) -> Verdict:
             f"The self-check of {trial.name} failed: {fault}. Use backend emulated, and run `narrowcast doctor --full`."
         )
     kernels = {work: choices.made[work] for work in questions}
+    for work in questions:
+        choices.prove(work)
     _passed[trial.signature] = Verdict(trial.name, error, kernels, races)
     return _passed[trial.signature]
 
@@ -125,6 +130,7 @@ def _settle(trial: Trial) -> Verdict:
 def _race(trial: Trial, expected: list[Tensor], work: str, questions: choices.Questions) -> Race:
     seconds, dropped, names = dict[str, float](), dict[str, str](), questions[work]
     timed = trial.elements >= FEWEST_ELEMENTS_TO_RACE and len(names) > 1
+    timed &= not torch.are_deterministic_algorithms_enabled()
     winner = None
     for name in names:
         with choices.trying(work, name):

@@ -23,12 +23,8 @@ def verify_kernels(model: Model, world: World) -> list[verify.Verdict]:
     """It leaves no trace on training. All ranks take rank 0's choices, which its checkpoints record."""
     device = torch.device(model.contract.device.name)
     trials = [*verify.record(lambda: _passes(model)), *_update_trials(model)]
-
-    def settle_first() -> dict[str, str]:
-        verify.settle(trials, device)
-        return choices.made
-
-    choices.made.update(world.first(settle_first))
+    world.together(lambda: verify.settle(trials, device))  # all at once, so that none waits while another compiles
+    choices.made.update(world.share(choices.made)[0])
     return world.together(lambda: verify.settle(trials, device))
 
 

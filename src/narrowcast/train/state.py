@@ -66,6 +66,7 @@ class TrainState:
         self.model = self.spread.model
         self.parameters = list(self.model.parameters())
         self._own_kernels = has_kernels(contract.device) and contract.control.backend != "emulated"
+        self._checks_kernels = self._own_kernels and self.device.type == "cuda"
         adam = contract.optimizer
         vectors = "fp32" if adam.moments == "fp8" else adam.moments  # FSDP would cut through their blocks
         groups: list[dict[str, Any]] = [
@@ -80,8 +81,11 @@ class TrainState:
             moments=adam.moments,
             seed=contract.schedule.seed,
         )
-        self._verified_for: object = None
-        self._verify_kernels()  # now, while the moments leave room for it
+        self._verified: set[tuple[int, int]] = set()
+        # Every stage's now, while the moments leave room for it, and the first stage's last.
+        for stage in sorted({1, *contract.later_sites}, reverse=True) if self._checks_kernels else ():
+            self.model.enter(contract.schedule.first_step(stage - 1))
+            self._verify_kernels()
 
     @property
     def loss_scale(self) -> float:
@@ -115,9 +119,9 @@ class TrainState:
         return replace(record, loss_scale=scale.value, overflow=overflow) if scaling else record
 
     def _verify_kernels(self) -> None:
-        if self.device.type == "cuda" and self._own_kernels and self._verified_for != self.model.entered:
+        if self._checks_kernels and self.model.entered not in self._verified:
             verify_kernels(self.model, self.world)
-            self._verified_for = self.model.entered
+            self._verified.add(self.model.entered)
 
     def accumulate(self, tokens: Tensor, last: bool = True) -> Tensor:
         """Add one microbatch's gradients, undivided: their amaxes then mean the same at every stage of the ramp."""

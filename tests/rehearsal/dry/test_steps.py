@@ -10,15 +10,15 @@ BF16 = {"linear": "bf16", "attention": "flash"}
 
 # The most launches that a step may make: kernels, cuBLAS's and cuDNN's calls, copies and replays.
 BUDGETS = {
-    "swift": (356, {"body": "swift", "cuda_graphs": False}),
-    "edge": (489, {"body": "edge", "cuda_graphs": False}),
-    "ai": (840, {"body": "ai", "cuda_graphs": False}),
-    "moe": (1873, {"body": "moe", "cuda_graphs": False}),
-    "ai in BF16": (744, {"body": "ai", "cuda_graphs": False} | BF16),
-    "swift graphed": (71, {"body": "swift", "cuda_graphs": True}),
-    "edge graphed": (96, {"body": "edge", "cuda_graphs": True}),
-    "ai graphed": (330, {"body": "ai", "cuda_graphs": True}),
-    "moe graphed": (378, {"body": "moe", "cuda_graphs": True}),
+    "swift": (360, {"body": "swift", "cuda_graphs": False}),
+    "edge": (497, {"body": "edge", "cuda_graphs": False}),
+    "ai": (819, {"body": "ai", "cuda_graphs": False}),
+    "moe": (1869, {"body": "moe", "cuda_graphs": False}),
+    "ai in BF16": (758, {"body": "ai", "cuda_graphs": False} | BF16),
+    "swift graphed": (69, {"body": "swift", "cuda_graphs": True}),
+    "edge graphed": (90, {"body": "edge", "cuda_graphs": True}),
+    "ai graphed": (233, {"body": "ai", "cuda_graphs": True}),
+    "moe graphed": (249, {"body": "moe", "cuda_graphs": True}),
 }
 
 

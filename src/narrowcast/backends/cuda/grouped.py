@@ -122,7 +122,7 @@ def grouped_matmul(
 
     `kind` is the `hardware.matmul_kind` that the blocks' scales are for.
     """
-    out = a.new_empty(len(a), len(b), dtype=dtype) if ends is None else empty_grouped(a, b, ends, dtype)
+    out = a.new_empty(a.shape[0], b.shape[0], dtype=dtype) if ends is None else empty_grouped(a, b, ends, dtype)
     _multiply(out, a, b, a_scale, b_scale, ends, fast, wide_tiles, kind, a_blocks, b_blocks, accumulate=False)
     return out
 

@@ -10,7 +10,7 @@ KINDS = ("row", "mxfp8", "nvfp4")
 """The others need a particular CUDA or a particular build of PyTorch, so they go to the kernel in `grouped`."""
 
 
-@opaque("matmul_into_fp32", shapes=lambda a, b: a.new_empty((len(a), len(b)), dtype=torch.float32))
+@opaque("matmul_into_fp32", shapes=lambda a, b: a.new_empty((a.shape[0], b.shape[0]), dtype=torch.float32))
 def matmul_into_fp32(a: Tensor, b: Tensor) -> Tensor:
     """a × bᵀ, both in 16 bits, with no rounding to 16 bits and no pass to widen the result."""
     return torch.mm(a, b.T, out_dtype=torch.float32)
