@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,9 +43,7 @@ class FusedCast:
 
 
 class Binding:
-    gradient: Tensor | None = None
-    """While this is set, the weight's gradient is added to it in the matmul, and autograd is given none."""
-    _recast: Recast | None = None
+    """One weight's casts and matmuls, each counted."""
 
     def __init__(
         self, sites: Sequence[Site], recipe: Recipe, weight: Tensor, device: Device, cache_weight: bool
@@ -59,9 +58,16 @@ class Binding:
         """Whether FSDP gathers the weight for each pass. Then no cast of it may be kept."""
         self.gathered_under: Delayed | None = None
         """The scale that it was gathered under, if in FP8."""
+        self.gradient: Tensor | None = None
+        """While this is set, the weight's gradient is added to it in the matmul, and autograd is given none."""
+        self._recast: Recast | None = None
         self._cached: BothWays | None = None
         self._cached_from = (0, 0)
         self.switch(sites, recipe, weight, device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A model that an earlier release pickled lacks these two."""
+        vars(self).update(state, gradient=None, _recast=None)
 
     def switch(self, sites: Sequence[Site], recipe: Recipe, weight: Tensor, device: Device) -> None:
         """Take up a recipe between steps. `Precision.collect` must follow. A history that still applies is kept."""

@@ -5,6 +5,7 @@ import mmap
 
 import numpy as np
 import pytest
+import torch
 from mockgpu.counters import counts
 from support.small import metrics, narrowcast
 
@@ -23,8 +24,10 @@ def train(*options):
 
 @pytest.mark.parametrize("body", ["swift", "edge", "ai", "moe"])
 def test_a_body_trains_under_cuda_graphs_and_resumes(body, tmp_path):
+    torch.compiler.reset()  # all that a capture runs must have been compiled by its own warm-up
     before = counts()
-    stopped = train("--body", body, *SHALLOW, "--steps", 4, "--stop-after", 2, "--set", "cuda_graphs=true")
+    ramp = ("--accumulation", "1,2" if body == "swift" else "1")
+    stopped = train("--body", body, *SHALLOW, *ramp, "--steps", 4, "--stop-after", 2, "--set", "cuda_graphs=true")
     assert (stopped["steps"], stopped["finished"]) == (2, False)
     resumed = train("--resume")
     assert (resumed["steps"], resumed["finished"], resumed["skipped"]) == (4, True, 0)

@@ -19,9 +19,10 @@ def curve(run):
 
 @pytest.mark.parametrize("body", ["swift", "edge", "ai", "moe"])
 def test_a_graphed_run_that_is_resumed_computes_what_a_plain_one_does(body, corpus, tmp_path):
-    plain = train(corpus, tmp_path / "plain", body=body, cuda_graphs=False)
+    settings = {"body": body} | ({"linear": "fp8_delayed", "accumulation": [1, 2]} if body == "swift" else {})
+    plain = train(corpus, tmp_path / "plain", cuda_graphs=False, **settings)
     before = counts()
-    graphed = train(corpus, tmp_path / "graphed", "--stop-after", 2, body=body, cuda_graphs=True)
+    graphed = train(corpus, tmp_path / "graphed", "--stop-after", 2, cuda_graphs=True, **settings)
     assert small.resume(graphed).json["finished"]
     assert (counts() - before).replays >= 3
     assert small.results(graphed) == small.results(plain)
