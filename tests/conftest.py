@@ -16,6 +16,7 @@ if not HOPPER and not BLACKWELL:
 
 from support import cublas  # noqa: E402
 
+from narrowcast.backends import choices  # noqa: E402
 from narrowcast.backends import device as devices  # noqa: E402
 from narrowcast.data.builtin import builtin_texts  # noqa: E402
 from narrowcast.hardware import Device  # noqa: E402
@@ -52,6 +53,12 @@ def whole_gpu(tmp_path_factory):
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_chosen(monkeypatch):
+    monkeypatch.setattr(choices, "made", {})
+    monkeypatch.setattr(choices, "_proven", {})
 
 
 @pytest.fixture

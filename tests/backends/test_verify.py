@@ -22,8 +22,6 @@ FIRST, SECOND, THIRD = cast._TILINGS
 @pytest.fixture(autouse=True)
 def _nothing_known(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(choices, "made", {})
-    monkeypatch.setattr(choices, "_proven", {})
     monkeypatch.setattr(verify, "_passed", {})
 
 

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from functools import partial
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from support import hf, small
+from torch._dynamo.backends.debugging import aot_eager
 
 from narrowcast.contract.contract import Contract
 from narrowcast.data.windows import Windows
@@ -108,7 +108,7 @@ def test_blocks_compile_under_recomputation(corpus, tmp_path, monkeypatch):
     torch.compiler.reset()
     graphs, folder = [], hf.saved("llama", tmp_path / "model")
     monkeypatch.setattr(
-        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+        "narrowcast.nn.compiler.COMPILER", lambda graph, inputs: graphs.append(graph) or aot_eager(graph, inputs)
     )
     assert command("train", folder, corpus, "--compile", "--recompute", "--out", tmp_path / "run", steps=1).status == 0
     assert max(len(graph.graph.nodes) for graph in graphs) > 50

@@ -54,11 +54,9 @@ def resolve(request: Request, device: Device, content: Content, policy: Sequence
     sources = merged.sources | ({} if "vocab" in merged.values else {"vocab": "tokenizer"})
     if control.cuda_graphs:
         _check_graphs(model, device, ranks)
-    elif "cuda_graphs" not in merged.values and device.is_gpu:
-        graphed = (
-            control.compile and not _graph_obstacles(model, device, ranks) and _host_bound(model, schedule, device)
-        )
-        control, sources["cuda_graphs"] = control.model_copy(update={"cuda_graphs": graphed}), "device"
+    elif "cuda_graphs" not in merged.values and control.compile and _graphs_pay(model, schedule, device, ranks):
+        control = control.model_copy(update={"cuda_graphs": True})
+        sources["cuda_graphs"] = "device"
 
     pair = Profile(precision.linear, precision.attention)
     return Contract(
@@ -107,8 +105,10 @@ def _graph_obstacles(model: Shape, device: Device, ranks: int) -> list[str]:
     return [name for name, found in obstacles.items() if found]
 
 
-def _host_bound(model: Shape, schedule: Schedule, device: Device) -> bool:
+def _graphs_pay(model: Shape, schedule: Schedule, device: Device, ranks: int) -> bool:
     """The same under every recipe, so that the candidates of an ablation run alike."""
+    if _graph_obstacles(model, device, ranks):
+        return False
     first = [weight for weight in matmul_weights(model) if weight.block == 0]
     active = sum(w.parameters * model.top_k // model.experts if len(w.shape) == 3 else w.parameters for w in first)
     gpu = gpu_of(device.model) or GPUS["h100"]

@@ -143,8 +143,8 @@ def _multiply(
     (height, width), size, experts = out.shape[-2:], a.element_size(), 1 if ends is None else len(ends)
     formats = [DTYPE_NAMES.get(x.dtype, "e2m1") if kind in MICROSCALED else None for x in (a, b)]
     promoting = size == 1 and not fast
-    # Promotion needs a second accumulator, and FP32 has no tensor cores: neither leaves registers for a wide tile.
-    roomy = wide_tiles and not promoting and kind in ("tensor", "row")
+    # Promoting and accumulating need a second tile, and FP32 has no tensor cores: none leaves registers for a wide one.
+    roomy = wide_tiles and not promoting and not accumulate and kind in ("tensor", "row")
     cramped = size == 4 or kind == "block" or (kind == "square" and not wide_tiles)
     tile_n = 64 if cramped else 256 if roomy else 128
     blocks: tuple[Any, ...] = (None, None, 0, 0)

@@ -166,5 +166,6 @@ def norm_backward_cast(
         norm_grad_cast_kernel, (len(partials),), x.contiguous(), gain, grad.contiguous(), residual.contiguous(), dx,
         partials, *made, frozen, pending, eps, height, width,
         ROWS=strip.rows, COLUMNS=strip.columns, num_warps=strip.warps,
+        maxnreg=128,  # left to itself, ptxas spills a few bytes to stay under 64
     )  # fmt: skip
     return dx, column_sum(partials), *made

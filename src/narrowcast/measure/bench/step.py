@@ -14,7 +14,7 @@ from narrowcast.data.windows import Batch
 from narrowcast.measure.bench import peer
 from narrowcast.measure.bench.fusion import counting_compiler
 from narrowcast.measure.bench.traffic import Kernel, count
-from narrowcast.models import loss
+from narrowcast.models.loss import head_loss
 from narrowcast.train.state import TrainState
 
 MATMUL_RATES = {8: 1250e12, 16: 700e12, 32: 700e12 / 16}
@@ -84,7 +84,7 @@ def kernels_of_a_step(contract: Contract, *, by_the_peer: bool) -> tuple[list[Ke
 def part_of(kernel: Kernel) -> str:
     if TrainState.update.__qualname__ in kernel.callers:
         return "optimizer"
-    if loss.__name__ in kernel.callers:
+    if head_loss.__qualname__ in kernel.callers:
         return "head"
     if kernel.name.startswith("embedding"):
         return "embedding"
