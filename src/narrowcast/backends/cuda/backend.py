@@ -107,8 +107,10 @@ class Cuda(CudaStock):
                 _gathered(made[-count:], cast, shapes[1]) if columns else None,
             )
         frozen, pending = (None, None) if delayed is None else (delayed.frozen, delayed.pending)
+        # A plain cast leaves out the unused eps, which torch 2.14 fails on when it compiles with symbolic floats.
+        formula = () if read.formula == "plain" else read[1:]
         by_rows, by_columns, scale = cast_fp8(
-            read.x, cast.element.name, cast.scale != "none", frozen, pending, rows, columns, *read[1:]
+            read.x, cast.element.name, cast.scale != "none", frozen, pending, rows, columns, *formula
         )
         return (
             Quantized(by_rows, scale, cast, shapes[0]) if rows else None,
