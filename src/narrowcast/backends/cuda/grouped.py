@@ -106,10 +106,14 @@ def grouped_kernel(
         scale *= tl.load(a_scale)
     if b_scale is not None:
         scale *= tl.load(b_scale + own)
-    result = total * scale
-    if ACCUMULATE:
-        result += tl.load(out + rows * width + columns, inside).to(tl.float32)
-    tl.store(out + rows * width + columns, result.to(out.dtype.element_ty), inside)
+    result, places = total * scale, out + rows * width + columns
+    if not ACCUMULATE:
+        tl.store(places, result.to(out.dtype.element_ty), inside)
+    elif out.dtype.element_ty == tl.float32:
+        # The cache adds, so no registers hold the old values. Each place gets one term, so there is no order to vary.
+        tl.atomic_add(places, result, inside, sem="relaxed")
+    else:
+        tl.store(places, (result + tl.load(places, inside).to(tl.float32)).to(out.dtype.element_ty), inside)
 
 
 @kernel_op("grouped_matmul")
@@ -143,9 +147,10 @@ def _multiply(
     (height, width), size, experts = out.shape[-2:], a.element_size(), 1 if ends is None else len(ends)
     formats = [DTYPE_NAMES.get(x.dtype, "e2m1") if kind in MICROSCALED else None for x in (a, b)]
     promoting = size == 1 and not fast
-    # Promoting and accumulating need a second tile, and FP32 has no tensor cores: none leaves registers for a wide one.
-    roomy = wide_tiles and not promoting and not accumulate and kind in ("tensor", "row")
+    # Promotion needs a second accumulator, and FP32 has no tensor cores: neither leaves registers for a wide tile.
+    roomy = wide_tiles and not promoting and kind in ("tensor", "row")
     cramped = size == 4 or kind == "block" or (kind == "square" and not wide_tiles)
+    cramped |= roomy and accumulate and out.dtype != torch.float32  # which loads the old values
     tile_n = 64 if cramped else 256 if roomy else 128
     blocks: tuple[Any, ...] = (None, None, 0, 0)
     if a_blocks is not None and b_blocks is not None:

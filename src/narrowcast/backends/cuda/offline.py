@@ -60,9 +60,13 @@ def compile_launches(launches: Iterable[tuple[str, Launch]], target: Target) -> 
     gpu, seen = _AbsentGpu(10 * target.capability[0] + target.capability[1]), set()
     previous = triton.runtime.driver._active
     triton.runtime.driver.set_active(gpu)
+    # A cache of its own: PyTorch's compiler brings another ptxas, and fills the usual one with code for that.
+    folder = str(Path(triton.knobs.cache.dir, "narrowcast-targets"))
     try:
         for where, launch in launches:
-            kernel = launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
+            with triton.knobs.cache.scope():
+                triton.knobs.cache.dir = folder
+                kernel = launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options)
             if kernel.hash not in seen:
                 seen.add(kernel.hash)
                 yield _inspect(f"{len(seen):02d}-{_name(launch)}-{where}", launch, kernel, gpu, target)
