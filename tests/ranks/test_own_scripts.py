@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -111,8 +112,14 @@ def whole_weights_alive(sharded):
         precision.narrow_all_gather()
     with saved_tensors() as saved:
         out = model(torch.randn(8, 64, requires_grad=True))
-    plain = (x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter) and x.numel() == 64 * 96)
-    alive = sum(x.untyped_storage().nbytes() > 0 for x in plain)
+
+    def count():
+        plain = (x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter) and x.numel() == 64 * 96)
+        return sum(x.untyped_storage().nbytes() > 0 for x in plain)
+
+    deadline = time.monotonic() + 5  # gloo's own thread may hold a finished gather's buffer for a moment
+    while (alive := count()) and sharded and time.monotonic() < deadline:
+        time.sleep(0.05)
     out.sum().backward()
     saved.clear()
     return alive
